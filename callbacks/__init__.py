@@ -1,0 +1,6 @@
+"""Observers that work in any Lightning Trainer. Import them from `harness.callbacks`."""
+
+from .gpu_memory import GpuMemory
+from .step_timer import StepTimer
+
+__all__ = ["GpuMemory", "StepTimer"]

@@ -1,0 +1,1 @@
+"""Arguments in, messages and exit status out."""

@@ -1,0 +1,53 @@
+"""The entry point: a table of commands, and errors turned into a message and an exit status."""
+
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+import harness
+from harness.errors import Diverged, HarnessError, Interrupted, unknown
+from harness.precision.modes import MODES
+from harness.run.options import shipped_configs
+from harness.run.signals import signals_as_errors
+
+# Each command's module, imported only when it runs, and its job.
+COMMANDS = {
+    "fit": ("train", "Train a model."),
+    "validate": ("train", "Evaluate a checkpoint on the validation set."),
+    "test": ("train", "Evaluate a checkpoint on the test set."),
+    "predict": ("train", "Save a checkpoint's predictions."),
+    "bench": ("study", "Measure a step's speed, memory and energy in each precision."),
+    "compare": ("study", "Train repeatedly in each precision, and say which to use."),
+    "report": ("report", "Make one page from saved results, across machines."),
+    "diagnose": ("diagnose", "Show where half precision overflows or underflows in a model."),
+}
+
+
+def overview() -> str:
+    commands = "\n".join(f"  {name:<10}{job}" for name, (_, job) in COMMANDS.items())
+    modes = "\n".join(f"  {mode.name:<13}{mode.description}" for mode in MODES)
+    return (
+        "usage: harness COMMAND [--config NAME_OR_FILE] [options]\n\n"
+        f"commands:\n{commands}\n\n--precision:\n{modes}\n\n"
+        f"shipped configs:\n  {', '.join(shipped_configs())}\n\n"
+        "Start with `harness fit --precision 16-mixed`. `harness COMMAND --help` lists a command's options."
+    )
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    command, *rest = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if command in ("-h", "--help", "--version"):
+        print(harness.__version__ if command == "--version" else overview())
+        return 0
+    try:
+        with signals_as_errors():
+            if command not in COMMANDS:
+                raise unknown("command", command, COMMANDS)
+            return import_module(f"harness.cli.{COMMANDS[command][0]}").main(command, rest)
+    except HarnessError as error:
+        # All ranks stop together on these. Any status but 0 would have the launcher kill the rank that writes.
+        if isinstance(error, Diverged | Interrupted) and os.environ.get("LOCAL_RANK", "0") != "0":
+            return 0
+        print(error if isinstance(error, Interrupted) else f"Error: {error}", file=sys.stderr)
+        return error.exit_status

@@ -1,0 +1,1 @@
+"""The image DataModule, its sources and its loaders."""

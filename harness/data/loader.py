@@ -1,0 +1,72 @@
+"""Batches of one split, made on the training device."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from harness.data.augment import BatchMaker
+from harness.data.decoding import decode
+from harness.data.samples import Split
+
+
+@dataclass
+class ImageLoader:
+    """Yields (images, labels). Across ranks, no sample is repeated.
+
+    Attributes:
+        pixels: The split's images on the device, or None to stream them through `workers`.
+        position: For training, gives the epoch and the number of its batches already done.
+    """
+
+    split: Split
+    pixels: Tensor | None
+    maker: BatchMaker
+    batch_size: int
+    workers: int
+    rank: int = 0
+    world_size: int = 1
+    seed: int = 0
+    position: Callable[[], tuple[int, int]] | None = None
+    drop_last: bool = False
+
+    @cached_property
+    def _count(self) -> int:
+        """This rank's samples in an epoch."""
+        if self.position is None:
+            return len(range(self.rank, len(self.split), self.world_size))
+        count = len(self.split) // self.world_size
+        left_over = count % self.batch_size
+        # BatchNorm cannot train on a batch of one.
+        return count - left_over if self.drop_last or left_over == 1 else count
+
+    def __len__(self) -> int:
+        return -(-self._count // self.batch_size)
+
+    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+        # A generator, so the position is read at the first batch, when a resumed Trainer has been put in place.
+        epoch, done = self.position() if self.position else (None, 0)
+        plan = self.maker.augmentation.plan(self.split, None if epoch is None else (self.seed, epoch))
+        plan = plan[self.rank :: self.world_size][done * self.batch_size : self._count].contiguous()
+        if self.pixels is None:
+            yield from self._streamed(plan)
+            return
+        plan = self._to_device(plan)
+        for first in range(0, len(plan), self.batch_size):
+            yield self.maker(self.pixels, plan, first, min(self.batch_size, len(plan) - first))
+
+    def _streamed(self, plan: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        batches = plan[:, 0].clone().split(self.batch_size)
+        plan[:, 0] = torch.arange(len(plan)) % self.batch_size
+        plan, first = self._to_device(plan), 0
+        for pixels, failures in decode(self.split.paths, self.split.size, batches, self.workers, pin=plan.is_cuda):
+            if failures:
+                raise next(iter(failures.values()))
+            yield self.maker(self._to_device(pixels), plan, first, len(pixels))
+            first += len(pixels)
+
+    def _to_device(self, tensor: Tensor) -> Tensor:
+        device = self.maker.affine.device
+        return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)

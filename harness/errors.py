@@ -1,0 +1,67 @@
+"""The ways a command stops early, each with its exit status."""
+
+import difflib
+import signal
+import sysconfig
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+
+
+class HarnessError(Exception):
+    """A stop that one message explains, so no traceback is shown."""
+
+    exit_status = 1
+    run_status = "failed"
+
+
+class InputError(HarnessError, ValueError):
+    """The request cannot work. The message names the cause and the fix."""
+
+    exit_status = 2
+
+
+class OutOfMemory(HarnessError):
+    """The model, batch and precision do not fit the device."""
+
+
+class Diverged(HarnessError):
+    """Training produced infinities or NaNs for good."""
+
+    exit_status = 3
+    run_status = "diverged"
+
+
+class Interrupted(HarnessError):
+    """SIGINT or SIGTERM arrived."""
+
+    run_status = "interrupted"
+
+    def __init__(self, signum: int, advice: str = "") -> None:
+        super().__init__(f"Stopped by {signal.Signals(signum).name}. {advice}".strip())
+        self.exit_status = 128 + signum
+
+
+def unknown(what: str, given: object, valid: Iterable[str]) -> InputError:
+    """An error for a misspelt name, offering the nearest valid one."""
+    names = {name.lower(): name for name in valid}
+    nearest = difflib.get_close_matches(str(given).lower(), names, n=1, cutoff=0.5)
+    if nearest:
+        return InputError(f"Unknown {what} '{given}'. Did you mean '{names[nearest[0]]}'?")
+    choices = ", ".join(list(names.values())[:12]) + (", ..." if len(names) > 12 else "")
+    return InputError(f"Unknown {what} '{given}'. Choose from: {choices}.")
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise InputError(message)
+
+
+def users_frames(error: BaseException) -> list[traceback.FrameSummary]:
+    """The part of a traceback that is in neither the harness nor an installed library."""
+    libraries = (sysconfig.get_path("stdlib"), sysconfig.get_path("scripts"), str(Path(__file__).parent), "<")
+    return [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not frame.filename.startswith(libraries) and "-packages" not in frame.filename
+    ]

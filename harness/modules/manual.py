@@ -1,0 +1,64 @@
+"""Manual optimization that honours the Trainer's settings."""
+
+from contextlib import nullcontext
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.strategies import ParallelStrategy
+from torch import Tensor
+
+from harness.errors import require
+from harness.internals.trainer import accumulating, keep_trainer_duties
+
+
+class ManualModule(LightningModule):
+    """Trains with `automatic_optimization = False`, yet behaves as the automatic path does.
+
+    The Trainer's clipping, accumulation, schedulers, `max_steps`, `global_step` and checkpoints all apply.
+    Implement `training_loss`, and `configure_optimizers` with one optimizer. An override of `configure_callbacks`
+    must include what this class returns.
+
+    Args:
+        manual: If false, hand the same loss to Lightning's automatic optimization.
+    """
+
+    def __init__(self, manual: bool = True) -> None:
+        super().__init__()
+        self.manual = manual
+        self.automatic_optimization = not manual
+
+    def training_loss(self, batch: Any, batch_idx: int) -> Tensor:
+        raise NotImplementedError(f"{type(self).__name__} must implement training_loss(batch, batch_idx).")
+
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        loss = self.training_loss(batch, batch_idx)
+        if self.automatic_optimization:
+            return loss
+        trainer, optimizer = self.trainer, self.optimizers()
+        assert not isinstance(optimizer, list)
+        if batch_idx % trainer.accumulate_grad_batches == 0:
+            optimizer.zero_grad()
+        loss = loss / trainer.accumulate_grad_batches if trainer.accumulate_grad_batches > 1 else loss
+        if accumulating(trainer):
+            strategy = trainer.strategy
+            with strategy.block_backward_sync() if isinstance(strategy, ParallelStrategy) else nullcontext():
+                self.manual_backward(loss)
+        else:
+            self.manual_backward(loss)
+            optimizer.step()
+        return loss
+
+    def configure_callbacks(self) -> list[Callback]:
+        if not self.manual or self.trainer.state.fn != "fit":
+            return []
+        # Next, Lightning would refuse a manual module's clipping and accumulation, and drop its schedulers' monitors.
+        self.automatic_optimization = True
+        return [_SwitchToManual()]
+
+
+class _SwitchToManual(Callback):
+    def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
+        if getattr(module, "manual", False):
+            require(len(trainer.optimizers) == 1, "A ManualModule takes exactly one optimizer.")
+            module.automatic_optimization = False
+            keep_trainer_duties(trainer)

@@ -1,0 +1,59 @@
+"""The built-in modules' choice of optimizer and schedule."""
+
+import inspect
+import math
+import pkgutil
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Adam, AdamW, Optimizer
+
+from harness.errors import InputError, require, unknown
+from harness.optim.adam import FusedAdam
+from harness.optim.sgd import FusedSGD
+
+OPTIMIZERS: dict[str, type[Optimizer]] = {"sgd": FusedSGD, "adam": Adam, "adamw": AdamW, "fused_adam": FusedAdam}
+# What the share of the peak rate does between the end of the warm-up (0) and the last step (1).
+SCHEDULES: dict[str, Callable[[float], float]] = {
+    "constant": lambda done: 1.0,
+    "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
+    "one_cycle": lambda done: 1 - done,
+    "step": lambda done: 0.1 ** ((done >= 0.5) + (done >= 0.75)),
+}
+
+
+def find_optimizer(name: str) -> type[Optimizer]:
+    if name.lower() in OPTIMIZERS:
+        return OPTIMIZERS[name.lower()]
+    if "." not in name:
+        raise unknown("optimizer", name, OPTIMIZERS)
+    try:
+        found = pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(f"Cannot import the optimizer '{name}': {error}.") from None
+    require(isinstance(found, type) and issubclass(found, Optimizer), f"'{name}' is not a torch Optimizer class.")
+    return found
+
+
+def build_optimizer(name: str, params: Iterable[Tensor], given: dict[str, Any]) -> Optimizer:
+    """Arguments that are None take their defaults. Any other that the optimizer lacks is refused."""
+    kind = find_optimizer(name)
+    arguments = {key: value for key, value in given.items() if value is not None}
+    if kind is FusedSGD:
+        arguments = {"lr": 0.01, "momentum": 0.9, **arguments}
+    try:
+        inspect.signature(kind).bind(params, **arguments)
+        return kind(params, **arguments)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"The optimizer '{name}' cannot take these settings: {error}") from None
+
+
+def rate_share(schedule: str, warmup: float, total: float, step: int) -> float:
+    """The share of the peak learning rate for this step, counted from 0."""
+    if schedule == "constant" and not warmup:
+        return 1.0
+    rising = round(warmup * total)
+    if step < rising:
+        return (step + 1) / rising
+    return SCHEDULES[schedule](min(1.0, (step - rising) / max(1, total - rising)))

@@ -1,0 +1,1 @@
+"""Watching a model's numbers: the health check and `diagnose`."""

@@ -1,0 +1,135 @@
+"""A drop-in for apex's FusedAdam."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from harness.errors import require
+from harness.optim.one_pass import Group, OnePassOptimizer
+from harness.optim.tables import Batch, address_table, kernels, on_device
+
+
+class FusedAdam(OnePassOptimizer):
+    """Adam or AdamW in one pass over memory, with fp32 moments for fp32, fp16 and bf16 parameters.
+
+    Args:
+        params: Parameters, or dictionaries that define parameter groups.
+        lr: The learning rate.
+        bias_correction: Divide the moments by 1 - beta^step.
+        betas: Decay rates of the gradient's mean and of its square.
+        eps: Added to the denominator.
+        adam_w_mode: Decay the weights directly (AdamW). If false, add the decay to the gradient.
+        weight_decay: The decay rate.
+        amsgrad: Not supported.
+        set_grad_none: The default of `zero_grad(set_to_none)`.
+        capturable: Keep each group's learning rate in a device tensor, so that a CUDA graph follows a scheduler.
+        master_weights: Update fp32 copies of the fp16 and bf16 parameters.
+    """
+
+    def __init__(
+        self,
+        params: Any,
+        lr: float | Tensor = 1e-3,
+        bias_correction: bool = True,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        adam_w_mode: bool = True,
+        weight_decay: float = 0.0,
+        amsgrad: bool = False,
+        set_grad_none: bool = True,
+        capturable: bool = False,
+        master_weights: bool = False,
+    ) -> None:
+        _refuse_variants({"amsgrad": amsgrad})
+        require(min(float(lr), eps, weight_decay) >= 0, "lr, eps and weight_decay cannot be negative.")
+        require(all(0 <= beta < 1 for beta in betas), f"betas must be at least 0 and below 1, not {betas}.")
+        self.set_grad_none, self.capturable, self.master_weights = set_grad_none, capturable, master_weights
+        defaults = {"lr": lr, "bias_correction": bias_correction, "betas": tuple(betas), "eps": eps}
+        super().__init__(params, {**defaults, "adam_w_mode": adam_w_mode, "weight_decay": weight_decay})
+
+    def __getstate__(self) -> dict[str, Any]:
+        options = ("set_grad_none", "capturable", "master_weights")
+        return {**super().__getstate__(), **{name: getattr(self, name) for name in options}}
+
+    def add_param_group(self, param_group: Group) -> None:
+        super().add_param_group(param_group)
+        group = self.param_groups[-1]
+        if self.capturable and group["params"]:
+            group["lr"] = torch.tensor(float(group["lr"]), dtype=torch.float32, device=group["params"][0].device)
+        if self.master_weights:
+            self.masters.update({param: param.detach().float() for param in group["params"] if param.itemsize == 2})
+
+    def zero_grad(self, set_to_none: bool | None = None) -> None:
+        super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = super().step(closure)
+        self._show_group_steps()
+        return loss
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Loads its own state, torch.optim.Adam's or AdamW's, or apex's."""
+        groups, state = [], {}
+        for saved in state_dict["param_groups"]:
+            _refuse_variants(saved)
+            group = {key: value for key, value in saved.items() if key not in _TORCH_ONLY}
+            if "decoupled_weight_decay" in saved:
+                group["adam_w_mode"] = saved["decoupled_weight_decay"]
+            groups.append(group)
+            for index in set(saved["params"]) & set(state_dict["state"]):
+                state[index] = {"step": saved.get("step"), **state_dict["state"][index]}
+        super().load_state_dict({**state_dict, "param_groups": groups, "state": state})
+        self._show_group_steps()
+
+    def _show_group_steps(self) -> None:
+        """Steps are counted per parameter, as in torch. Code written for apex reads the group's."""
+        for group in self.param_groups:
+            if state := next(filter(None, map(self.state.get, group["params"])), None):
+                group["step"] = state["step"]
+
+    def _moments(self, group: Group) -> tuple[str, ...]:
+        return ("exp_avg", "exp_avg_sq")
+
+    def _state_of(self, group: Group, param: Tensor) -> dict[str, Tensor]:
+        state = super()._state_of(group, param)
+        if "step" not in state:
+            state["step"] = torch.zeros((), dtype=torch.float32, device=param.device)
+        elif state["step"].device != param.device:
+            state["step"] = state["step"].to(param.device)
+        return state
+
+    def _kernel_arguments(self, group: Group, batch: Batch, skip: Tensor | None) -> tuple[str, tuple, Tensor | None]:
+        beta1, beta2 = map(float, group["betas"])
+        steps = address_table(tuple(self.state[row[0]]["step"].data_ptr() for row in batch.rows), batch.device)
+        corrections = torch.empty(len(batch.rows), 2, dtype=torch.float32, device=batch.device)
+        logs = [math.log(beta) if beta and group["bias_correction"] else _LOG_OF_ZERO for beta in (beta1, beta2)]
+        with on_device(batch.device):
+            kernels().advance_steps[(len(batch.rows),)](steps, corrections, skip, *logs, num_warps=1)
+        numbers = (beta1, 1 - beta1, beta2, 1 - beta2, float(group["eps"]))
+        return "adamw" if group["adam_w_mode"] else "adam", numbers, corrections
+
+    def _update(self, group: Group, state: dict[str, Tensor], weight: Tensor, grad: Tensor) -> None:
+        (beta1, beta2), decay = group["betas"], group["weight_decay"]
+        if decay and not group["adam_w_mode"]:
+            grad = grad.add(weight, alpha=decay)
+        step = state["step"].add_(1).double()
+        mean = state["exp_avg"].mul_(beta1).add_(grad, alpha=1 - beta1)
+        variance = state["exp_avg_sq"].mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
+        corrections = [(1 - beta**step).to(weight.dtype) if group["bias_correction"] else 1 for beta in (beta1, beta2)]
+        direction = (mean / corrections[0]).div_((variance / corrections[1]).sqrt_().add_(group["eps"]))
+        if decay and group["adam_w_mode"]:
+            direction.add_(weight, alpha=decay)
+        weight.sub_(direction.mul_(group["lr"]))
+
+
+_LOG_OF_ZERO = -1e4
+_TORCH_ONLY = ("amsgrad", "capturable", "decoupled_weight_decay", "differentiable", "foreach", "fused", "maximize")
+
+
+def _refuse_variants(group: Group) -> None:
+    for variant in ("amsgrad", "maximize"):
+        if group.get(variant):
+            raise RuntimeError(f"FusedAdam does not support {variant}. Use torch.optim.Adam for that.")

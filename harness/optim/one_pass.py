@@ -1,0 +1,160 @@
+"""The base of optimizers that unscale, skip, update and write half weights in one pass over memory."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from harness.internals.pytorch import SkipsByItself
+from harness.optim.masters import placed_like
+from harness.optim.passes import followed
+from harness.optim.tables import Batch, Row, capturing, group_rows
+
+Group = dict[str, Any]
+
+
+class OnePassOptimizer(SkipsByItself, Optimizer):
+    """Keeps its moments in fp32 whatever the parameters' dtype, and updates fp32 masters where it has them.
+
+    A subclass names its moments and gives its arithmetic twice: as kernel arguments, and in torch operations.
+    """
+
+    def __init__(self, params: Any, defaults: Group) -> None:
+        self.masters: dict[Tensor, Tensor] = {}
+        # Other code may read `.grad` or write the weights. Clearing this saves a write and a read per element.
+        self.shared = True
+        super().__init__(params, defaults)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "masters": self.masters, "shared": self.shared}
+
+    def _moments(self, group: Group) -> tuple[str, ...]:
+        raise NotImplementedError
+
+    def _kernel_arguments(self, group: Group, batch: Batch, skip: Tensor | None) -> tuple[str, tuple, Tensor | None]:
+        """The kernel's rule, the rule's own numbers, and each tensor's bias corrections."""
+        raise NotImplementedError
+
+    def _update(self, group: Group, state: dict[str, Tensor], weight: Tensor, grad: Tensor) -> None:
+        """Updates `state` and the full-precision `weight` in place, leaving `grad` as it is."""
+        raise NotImplementedError
+
+    def _state_of(self, group: Group, param: Tensor) -> dict[str, Tensor]:
+        state = self.state[param]
+        for name in self._moments(group):
+            if state.get(name) is None:
+                if capturing(param.device):
+                    raise RuntimeError("Run one step eagerly before capturing it in a CUDA graph.")
+                state[name] = torch.zeros_like(param, dtype=torch.promote_types(param.dtype, torch.float32))
+        return state
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Takes a step. As GradScaler arranges, it divides gradients by `grad_scale` and skips on `found_inf`."""
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        divisor, skip = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
+        for group in self.param_groups:
+            rows = list(self._rows(group))
+            batches, rest = group_rows(rows)
+            for batch in batches:
+                self._launch(group, batch, _on(batch.device, divisor), _on(batch.device, skip))
+            for row in rest:
+                self._run_in_torch(group, row, _on(row[0].device, divisor), _on(row[0].device, skip))
+            # Autograd cannot see a kernel's writes.
+            torch.autograd.graph.increment_version([row[0] for row in rows])
+        return loss
+
+    def _rows(self, group: Group) -> Iterator[Row]:
+        """(weight, gradient, moments..., master if any) for each parameter that has a gradient."""
+        moments = self._moments(group)
+        for param in group["params"]:
+            if (grad := param.grad) is None:
+                continue
+            if grad.is_sparse or param.is_complex():
+                raise RuntimeError(f"{type(self).__name__} takes dense, real gradients only. Use a torch optimizer.")
+            state = self._state_of(group, param)
+            row = [param, grad]
+            for name in moments:
+                state[name] = placed_like(param, state[name])
+                row.append(state[name])
+            if param in self.masters:
+                self.masters[param] = placed_like(param, self.masters[param])
+                row.append(self.masters[param])
+            yield row
+
+    def _launch(self, group: Group, batch: Batch, divisor: Tensor | None, skip: Tensor | None) -> None:
+        rule, numbers, corrections = self._kernel_arguments(group, batch, skip)
+        weights, grads, *state = batch.columns
+        has_masters = batch.rows[0][0] in self.masters
+        masters = state.pop() if has_masters else weights
+        firsts, seconds = [*state, weights, weights][:2]
+        lr = group["lr"]
+        lr_at = lr if isinstance(lr, Tensor) and lr.device == batch.device else None
+        batch.launch(
+            "update",
+            *(weights, grads, masters, firsts, seconds, corrections),
+            *(lr_at, float(lr) if lr_at is None else 0.0, float(group["weight_decay"]), numbers, divisor, skip),
+            RULE=rule,
+            GRAD_DTYPE=batch.dtype(1),
+            MASTERS=has_masters,
+            SHARED=self.shared,
+        )
+
+    def _run_in_torch(self, group: Group, row: Row, divisor: Tensor | None, skip: Tensor | None) -> None:
+        param, stored_grad = row[:2]
+        state, master = self.state[param], self.masters.get(param)
+        undo = []
+        if skip is not None and param.is_cpu:
+            if skip.item():
+                return
+        elif skip is not None:  # reading the flag would wait for the device, so update first and undo after
+            undo = [(tensor, tensor.clone()) for tensor in (param, master, *state.values()) if tensor is not None]
+        dtype = torch.promote_types(param.dtype, torch.float32)
+        grad = stored_grad.to(dtype)
+        if divisor is not None:
+            grad = grad * divisor.to(dtype).reciprocal()
+            if self.shared:
+                stored_grad.copy_(grad)
+        if master is not None and self.shared:
+            master.copy_(followed(master, param))
+        weight = param.to(dtype) if master is None else master
+        self._update(group, state, weight, grad)
+        if weight is not param:
+            param.copy_(weight)
+        for tensor, before in undo:
+            assert skip is not None
+            torch.where(skip != 0, before, tensor, out=tensor)
+
+    def _params(self) -> list[Tensor]:
+        return [param for group in self.param_groups for param in group["params"]]
+
+    def state_dict(self) -> dict[str, Any]:
+        masters = {index: self.masters[param] for index, param in enumerate(self._params()) if param in self.masters}
+        return {**super().state_dict(), "masters": masters}
+
+    @torch.no_grad()
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Loads in place and in fp32. torch would narrow the moments, and move tensors that a graph points at."""
+        old_groups, state = self.param_groups, self.state
+        super().load_state_dict({**state_dict, "state": {}})
+        self.state = state
+        for group, old, saved in zip(self.param_groups, old_groups, state_dict["param_groups"], strict=True):
+            group.update({key: old[key] for key in self.defaults if key in old and key not in group})
+            lr = float(group["lr"])
+            group["lr"] = old["lr"].fill_(lr) if isinstance(old["lr"], Tensor) else lr
+            for param, index in zip(group["params"], saved["params"], strict=True):
+                self._load_param(group, param, state_dict["state"].get(index, {}))
+                if param in self.masters and index in state_dict.get("masters", {}):
+                    self.masters[param].copy_(state_dict["masters"][index])
+                    param.copy_(self.masters[param])
+
+    def _load_param(self, group: Group, param: Tensor, saved: dict[str, Any]) -> None:
+        for name, tensor in (self._state_of(group, param) if saved else self.state.get(param, {})).items():
+            tensor.copy_(torch.as_tensor(0.0 if saved.get(name) is None else saved[name]))
+
+
+def _on(device: torch.device, scalar: Tensor | None) -> Tensor | None:
+    return None if scalar is None else scalar.to(device).reshape(())

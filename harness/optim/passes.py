@@ -1,0 +1,50 @@
+"""Passes over many tensors: one kernel launch where Triton can run, torch operations elsewhere."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from harness.optim.tables import group_rows
+
+
+def total_norm(tensors: Iterable[Tensor], divisor: Tensor | None, device: torch.device) -> Tensor:
+    """The fp32 L2 norm of `tensors / divisor`. It is finite only if every element is, so it is the overflow check."""
+    batches, rest = group_rows([tensor] for tensor in tensors)
+    counts = [len(batch.chunks) for batch in batches]
+    squares = torch.empty(sum(counts) + len(rest), dtype=torch.float32, device=device)
+    *parts, last = squares.split([*counts, len(rest)])
+    for batch, part in zip(batches, parts, strict=True):
+        batch.launch("sum_squares", *batch.columns, part, divisor)
+    if rest:
+        norms = torch.stack([_norm(tensor) for (tensor,) in rest])
+        torch.square(norms if divisor is None else norms / divisor, out=last)
+    return squares.sum().sqrt()
+
+
+def _norm(tensor: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(tensor, dtype=torch.promote_types(tensor.dtype, torch.float32)).float()
+
+
+def followed(master: Tensor, weight: Tensor) -> Tensor:
+    """The master, except where someone has since put another value in the weight."""
+    return torch.where(master.to(weight.dtype) == weight, master, weight)
+
+
+def follow_weights(weights: Sequence[Tensor], masters: Sequence[Tensor]) -> None:
+    batches, rest = group_rows(zip(weights, masters, strict=True))
+    for batch in batches:
+        batch.launch("follow_weights", *batch.columns)
+    for weight, master in rest:
+        master.copy_(followed(master, weight))
+
+
+def keep_finite(tensors: Sequence[Tensor], backups: Sequence[Tensor], revert: Tensor) -> None:
+    """Takes non-finite elements, or all if `revert` is set, from the backups. Then refreshes the backups."""
+    batches, rest = group_rows(zip(tensors, backups, strict=True))
+    for batch in batches:
+        batch.launch("keep_finite", *batch.columns, revert)
+    for tensor, backup in rest:
+        torch.where(tensor.isfinite() & (revert == 0), tensor, backup, out=backup)
+        # Through .data, so that a retained autograd graph does not see a change.
+        tensor.data.copy_(backup)

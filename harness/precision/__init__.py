@@ -1,0 +1,1 @@
+"""The table of modes, and the plugin that gives any module one."""

@@ -1,0 +1,63 @@
+"""The one table of precision modes. It does not import torch, so help and reports can read it."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from harness.errors import InputError, require, unknown
+
+LossScale = float | Literal["dynamic"] | None
+
+
+@dataclass(frozen=True)
+class Mode:
+    name: str
+    aliases: tuple[str, ...]
+    weights: str
+    compute: str
+    masters: bool
+    description: str
+
+    @property
+    def half(self) -> bool:
+        return self.compute in ("float16", "bfloat16")
+
+    @property
+    def autocast(self) -> bool:
+        return self.masters or self.weights != self.compute
+
+    @property
+    def default_scale(self) -> LossScale:
+        return "dynamic" if self.compute == "float16" and self.autocast else None
+
+
+MODES = (
+    Mode("32", ("32-true", "O0"), "float32", "float32", False, "fp32 throughout"),
+    Mode("64", ("64-true",), "float64", "float64", False, "fp64 throughout"),
+    Mode("16-mixed", ("16", "O1"), "float32", "float16", False, "fp32 weights, fp16 arithmetic, loss scaling"),
+    Mode("bf16-mixed", ("bf16",), "float32", "bfloat16", False, "fp32 weights, bf16 arithmetic"),
+    Mode("16-master", ("O2",), "float16", "float16", True, "fp16 weights with fp32 masters, loss scaling"),
+    Mode("bf16-master", (), "bfloat16", "bfloat16", True, "bf16 weights with fp32 masters"),
+    Mode("16-true", ("O3",), "float16", "float16", False, "fp16 throughout"),
+    Mode("bf16-true", (), "bfloat16", "bfloat16", False, "bf16 throughout"),
+)
+
+
+def find_mode(spelling: object) -> Mode:
+    spellings = {name.lower(): mode for mode in MODES for name in (mode.name, *mode.aliases)}
+    wanted = str(spelling).strip().lower()
+    if wanted not in spellings:
+        raise unknown("precision", spelling, [name for mode in MODES for name in (mode.name, *mode.aliases)])
+    return spellings[wanted]
+
+
+def read_loss_scale(given: str | float) -> LossScale:
+    if str(given).strip().lower() == "dynamic":
+        return "dynamic"
+    problem = f"loss_scale must be 'dynamic' or a positive number such as 128, not '{given}'."
+    try:
+        scale = float(given)
+    except ValueError:
+        raise InputError(problem) from None
+    require(math.isfinite(scale) and scale > 0, problem)
+    return scale

@@ -1,0 +1,1 @@
+"""Saved results to statistics, tables and a page. Nothing here imports torch."""

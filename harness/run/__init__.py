@@ -1,0 +1,1 @@
+"""From options to an assembled Trainer; the run folder, checkpoints and resume."""

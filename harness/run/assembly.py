@@ -1,0 +1,122 @@
+"""Building the data and the module that a config describes, and refusing pairs that cannot work."""
+
+import inspect
+from dataclasses import replace
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+from torch import Tensor, nn
+
+from harness.data.module import ImageData, Needs
+from harness.errors import InputError, require, users_frames
+from harness.models.catalogue import find_network
+from harness.modules.classifier import Classifier
+from harness.run.config import Config
+from harness.run.resume import Origin
+
+
+def build_data(
+    config: Config, arguments: dict[str, dict[str, Any]], origin: Origin, channels_last: bool
+) -> LightningDataModule | None:
+    choice = config.data_choice
+    if choice is None or not choice.built_in:
+        return choice.kind(**arguments["data"]) if choice else None
+    needs = Needs(dtype=getattr(torch, config.mode.weights), channels_last=channels_last, seed=config.seed)
+    if config.model_choice.built_in:
+        network = find_network(config.model_choice.name)
+        needs = replace(
+            needs, shape=network.input_shape, any_size=network.any_size, synthetic_classes=network.synthetic_classes
+        )
+    if classes := arguments["model"].get("num_classes") or _default_classes(config):
+        needs = replace(needs, synthetic_classes=classes)
+    if trained_on := origin.stored.get("data"):
+        needs = replace(needs, classes=trained_on["classes"], shape=tuple(trained_on["image_shape"]), any_size=False)
+        if config.command not in ("fit", "diagnose") and choice.name != origin.stored["config"]["data"]["class_path"]:
+            needs = replace(needs, sole_split="val" if config.command == "validate" else "test")
+    data = ImageData(choice.name, needs, **arguments["data"])
+    if trained_on:
+        same = trained_on["classes"] == data.dataset.classes
+        require(same, f"The checkpoint was trained on other classes than {choice.name} has.")
+        if config.command == "fit" and trained_on["samples"]["train"] != len(data.dataset.splits.get("train", ())):
+            raise InputError(
+                f"The run began with {trained_on['samples']['train']} training images, but {choice.name} now gives "
+                f"{len(data.dataset.splits.get('train', ()))}. Put the folder back as it was, or start a new run."
+            )
+    return data
+
+
+def _default_classes(config: Config) -> int | None:
+    if not config.fills_num_classes:
+        return None
+    default = inspect.signature(config.model_choice.kind).parameters["num_classes"].default
+    return default if isinstance(default, int) else None
+
+
+def build_module(config: Config, arguments: dict[str, Any], data: LightningDataModule | None) -> LightningModule:
+    choice = config.model_choice
+    if choice.built_in:
+        module = Classifier(
+            choice.name, **{**arguments, "num_classes": arguments["num_classes"] or _count_classes(data)}
+        )
+    else:
+        own = {name: value for name, value in arguments.items() if name in config.network_arguments}
+        built = choice.kind(**own, **({"num_classes": _count_classes(data)} if config.fills_num_classes else {}))
+        if not config.wraps_network:
+            return built
+        recipe = {name: value for name, value in arguments.items() if name not in own}
+        module = Classifier(built, num_classes=getattr(data, "num_classes", None), **recipe)
+    module.manual = module.manual or config.mode.masters
+    module.automatic_optimization = not module.manual
+    if isinstance(data, ImageData):
+        _check_fit(module.network, choice.name, data)
+    return module
+
+
+def _count_classes(data: LightningDataModule | None) -> int:
+    assert data is not None
+    if getattr(data, "num_classes", None) is None:
+        data.prepare_data()
+        data.setup("fit")
+    count = getattr(data, "num_classes", None)
+    require(count, f"{type(data).__name__} has no num_classes attribute. Add one, or pass --model.num_classes.")
+    return int(count or 0)
+
+
+def _check_fit(network: nn.Module, name: str, data: ImageData) -> None:
+    shape = "×".join(map(str, data.image_shape))
+    modes = {part: part.training for part in network.modules()}
+    try:
+        with torch.no_grad():
+            logits = network.eval()(torch.zeros(2, *data.image_shape))
+    except (RuntimeError, AssertionError) as error:
+        reason = str(error).partition("\n")[0]
+        about_shapes = any(word in reason.lower() for word in ("shape", "size", "channels", "height", "dimension"))
+        if users_frames(error) and not about_shapes:
+            raise
+        where = "".join(f" at {frame.filename}:{frame.lineno}" for frame in users_frames(error)[-1:])
+        raise InputError(f"{name} does not fit {shape} images ({reason}{where}). Set --data.image_size.") from None
+    for part, training in modes.items():
+        part.training = training
+    logits = getattr(logits, "logits", logits)
+    given = list(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
+    require(
+        isinstance(logits, Tensor) and logits.ndim == 2 and logits.shape[1] >= data.num_classes,
+        f"For two {shape} images, {name} returns {given}; {data.num_classes} classes need [2, {data.num_classes}].",
+    )
+
+
+def check_splits(config: Config, data: ImageData, trainer: Trainer) -> None:
+    splits, source = data.dataset.splits, data.source
+    if config.command in ("fit", "diagnose"):
+        require("train" in splits, f"{source} has no training images.")
+        count = len(splits["train"])
+        require(
+            max(2, data.batch_size) * trainer.world_size <= count,
+            f"The batch size {data.batch_size} on {trainer.world_size} device(s) is larger than the {count} training "
+            "images. Lower --batch_size.",
+        )
+    if config.command == "validate":
+        require("val" in splits, f"{source} has no validation set. Add val/, or set --data.val_fraction.")
+    if config.command == "test" or config.settings.test_after_fit:
+        require(data.has_labelled("test"), f"{source} has no test set. Add test/, with a folder per class.")

@@ -1,0 +1,112 @@
+"""Finding the class behind `--model` or `--data`."""
+
+import sys
+from dataclasses import dataclass
+from importlib import import_module
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
+from types import ModuleType
+
+from lightning.pytorch import LightningDataModule
+from torch import nn
+
+from harness.data.module import ImageData
+from harness.errors import InputError, require, unknown
+from harness.models.catalogue import TORCHVISION, find_network
+from harness.modules.classifier import Classifier
+from harness.notices import notice
+
+NAMED_DATA = ("synthetic", "cifar10")
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A class, and a name that finds it again from any folder."""
+
+    name: str
+    kind: type
+    built_in: bool = False
+
+
+def find_model(name: str) -> Choice:
+    if name.lower().startswith(TORCHVISION) or not _names_class(name):
+        find_network(name)
+        return Choice(name.lower(), Classifier, built_in=True)
+    return _find_class(name, nn.Module, "a LightningModule or nn.Module")
+
+
+def find_data(name: str) -> Choice:
+    require(name, "--data is empty. Give synthetic, cifar10, a folder, or a DataModule.")
+    folder = Path(name).expanduser()
+    if name.lower() in NAMED_DATA:
+        if folder.is_dir():
+            notice(f"Using the built-in data set '{name}'. For the folder of that name, pass --data ./{name}.")
+        return Choice(name.lower(), ImageData, built_in=True)
+    if folder.is_dir():
+        return Choice(str(folder.resolve()), ImageData, built_in=True)
+    require(
+        not folder.is_file() or folder.suffix == ".py", f"{name} is a file. Give a folder of images; unpack it first."
+    )
+    if ".py:" in name or name.endswith(".py") or (_names_class(name) and len(folder.parts) == 1):
+        return _find_class(name, LightningDataModule, "a LightningDataModule")
+    require(len(folder.parts) == 1, f"There is no folder {name}.")
+    raise unknown("data set or folder", name, [*NAMED_DATA, *(path.name for path in Path().iterdir() if path.is_dir())])
+
+
+def _names_class(name: str) -> bool:
+    return "." in name or ":" in name
+
+
+def _find_class(name: str, base: type, wanted: str) -> Choice:
+    _share_lightning()
+    require(not name.endswith(".py"), f"Name the class too, as in {name}:MyClass.")
+    home, _, class_name = name.rpartition(":" if ":" in name else ".")
+    if home.endswith(".py"):
+        path = Path(home).expanduser().resolve()
+        require(path.is_file(), f"There is no file {home}.")
+        module, name = _import_file(path), f"{path}:{class_name}"
+    else:
+        module = _import_module(home, name)
+    if not hasattr(module, class_name):
+        own = [key for key, value in vars(module).items() if isinstance(value, type) and issubclass(value, base)]
+        raise unknown(f"class in {home}:", class_name, own)
+    kind = getattr(module, class_name)
+    require(isinstance(kind, type) and issubclass(kind, base), f"{name} is not {wanted} class.")
+    return Choice(name, kind)
+
+
+def _import_module(home: str, name: str) -> ModuleType:
+    require(all(map(str.isidentifier, home.split("."))), f"'{name}' is neither file.py:Class nor package.module.Class.")
+    try:
+        return import_module(home)
+    except ModuleNotFoundError as error:
+        if f"{home}.".startswith(f"{error.name}."):
+            raise InputError(f"Cannot find '{name}': there is no module '{error.name}'. Try file.py:Class.") from None
+        raise  # the module exists, and its own import failed
+
+
+def _import_file(path: Path) -> ModuleType:
+    name = path.stem
+    while name in sys.modules:
+        if getattr(sys.modules[name], "__file__", None) == str(path):
+            return sys.modules[name]
+        name += "_"
+    if str(path.parent) not in sys.path:  # for the files beside it
+        sys.path.insert(0, str(path.parent))
+    spec = spec_from_file_location(name, path)
+    assert spec is not None and spec.loader is not None
+    sys.modules[name] = module_from_spec(spec)
+    try:
+        spec.loader.exec_module(sys.modules[name])
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return sys.modules[name]
+
+
+def _share_lightning() -> None:
+    """`pytorch_lightning` is a second copy of the same code, whose classes this Trainer would not accept."""
+    if "pytorch_lightning" not in sys.modules:
+        for name, module in list(sys.modules.items()):
+            if f"{name}.".startswith("lightning.pytorch."):
+                sys.modules[name.replace("lightning.pytorch", "pytorch_lightning", 1)] = module

@@ -1,0 +1,288 @@
+"""One run of `fit`, `validate`, `test` or `predict`, from options to summary."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback
+from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
+from lightning.pytorch.utilities.model_helpers import is_overridden
+
+from harness import notices
+from harness.callbacks import GpuMemory, StepTimer
+from harness.data.module import ImageData
+from harness.errors import Diverged, HarnessError, InputError, Interrupted, OutOfMemory, require, users_frames
+from harness.files import write_json, write_text
+from harness.numerics.health import Health
+from harness.precision.modes import MODES
+from harness.precision.plugin import ModePrecision
+from harness.ranks import gather
+from harness.run.assembly import build_data, build_module, check_splits
+from harness.run.checkpoints import CHECKPOINT_FORMAT, CheckpointFiles
+from harness.run.config import Config
+from harness.run.ending import Ending
+from harness.run.folder import CONFIG, SUMMARY, claim_folder, config_text, locked
+from harness.run.logger import RunLogger
+from harness.run.options import Options
+from harness.run.predictions import save_predictions
+from harness.run.resume import Continuation, check_changes, find_origin
+from harness.run.saving import Saver
+from harness.run.signals import signals_as_errors
+from harness.run.speed import Speed, bottleneck
+from harness.run.trainer import as_list, build_trainer
+
+SUMMARY_FORMAT = 1
+
+
+class Run:
+    """Building it checks the request and loads the data; nothing is written until `execute`.
+
+    Args:
+        observers: Callbacks of the harness's own, which replace default ones of their type.
+    """
+
+    def __init__(self, command: str, options: Options, observers: Sequence[Callback] = ()) -> None:
+        self.command = command
+        self.summary: dict[str, Any] = {}
+        self.predictions: Path | None = None
+        with notices.collected() as self._early_notices:
+            self.origin, options = find_origin(command, options)
+            self.config = Config(command, options)
+            try:
+                self._assemble(observers)
+            except (RuntimeError, MemoryError) as error:
+                raise self._explained(error)  # noqa: B904 - it may be the same error
+
+    def _assemble(self, observers: Sequence[Callback]) -> None:
+        config, settings, fitting = self.config, self.config.settings, self.command == "fit"
+        if fitting:
+            check_changes(self.origin, config)
+        elif self.origin.checkpoint is None and self.command != "diagnose":
+            notices.notice("No --resume or --ckpt_path was given, so the weights are as the model creates them.")
+        arguments = config.instantiate_arguments()
+        self._given = given = arguments["trainer"]
+        users = as_list(given["callbacks"])
+        # With max_time, any step may turn out to be the last, whose loss is logged.
+        private = config.model_choice.built_in and not users and not given["max_time"]
+        self.precision = ModePrecision(config.mode, config.loss_scale, as_list(settings.keep_fp32), private)
+        self.logger, self.speed = RunLogger(), Speed(config, self.precision)
+        self.saver = Saver(self.precision, settings.checkpoint_seconds)
+        self.continuation = Continuation(self.origin.checkpoint if fitting else None)
+        skipped = ("loops",) if fitting else ("loops", "callbacks")
+        loaded = self.origin.checkpoint and {k: v for k, v in self.origin.checkpoint.items() if k not in skipped}
+        self.files = CheckpointFiles(self._complete_checkpoint, loaded)
+        supplied = [*observers, *users]
+        defaults = [kind() for kind in (StepTimer, GpuMemory) if not any(isinstance(each, kind) for each in supplied)]
+        self.timer = next(each for each in (*defaults, *supplied) if isinstance(each, StepTimer))
+        # Health waits for the device on logging steps, so the other observers do their work before it.
+        self.ending = Ending()
+        callbacks = [
+            self.ending,
+            *observers,
+            *defaults,
+            self.speed,
+            self.continuation,
+            Health(self.precision),
+            self.saver,
+        ]
+        self.trainer = build_trainer(given, callbacks, [self.precision, self.files], self.logger)
+        self.speed.choose(self.trainer, users)
+        self.data = build_data(config, arguments, self.origin, self.speed.channels_last)
+        if isinstance(self.data, ImageData):
+            check_splits(config, self.data, self.trainer)
+        self.module = build_module(config, arguments["model"], self.data)
+        self._check_weights_fit()
+        if fitting:
+            self._check_work_left()
+
+    def _check_weights_fit(self) -> None:
+        if self.origin.checkpoint is None or is_overridden("on_load_checkpoint", self.module):
+            return
+        saved = self.origin.checkpoint["state_dict"]
+        for name, tensor in self.module.state_dict().items() if self.module.strict_loading else ():
+            fits = name in saved and (
+                torch.nn.parameter.is_lazy(tensor)
+                or getattr(saved[name], "shape", None) == getattr(tensor, "shape", None)
+            )
+            require(
+                fits,
+                f"{self.origin.path} does not fit {self.config.model_choice.name}: '{name}' differs. Check --model.",
+            )
+
+    def _check_work_left(self) -> None:
+        position, trainer = self.continuation.position, self.trainer
+        if not position:
+            return
+        for name, done in (("max_steps", position.global_step), ("max_epochs", position.epoch)):
+            limit = getattr(trainer, name)
+            if limit not in (None, -1) and done >= limit:
+                before = self.origin.stored.get("config", {}).get("trainer", {})
+                asked = any(before.get(key) != self._given[key] for key in ("max_steps", "max_epochs"))
+                message = f"The run has reached trainer.{name}={limit}. Raise --trainer.{name} to train further."
+                require(not asked, message)
+                notices.notice(message)
+
+    def _complete_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if masters := self.precision.masters:
+            checkpoint["state_dict"].update(masters.full_precision())
+            for state in checkpoint.get("optimizer_states", ()):
+                state.pop("masters", None)  # they are the state_dict
+        checkpoint["harness"] = {
+            "format": CHECKPOINT_FORMAT,
+            "precision": self.config.mode.name,
+            "config": self.config.document,
+            "metrics": self.logger.latest,
+            "data": self.data.describe() if isinstance(self.data, ImageData) else None,
+        }
+
+    def execute(
+        self, folder: Path | None = None, write: bool = True, then: Callable[[], None] | None = None
+    ) -> dict[str, Any]:
+        """Runs in `folder`, by default the resumed one or a new one. `summary` is set however it ends.
+
+        Args:
+            write: If false, there is no folder.
+            then: Called when the command is done, before the run is closed.
+        """
+        with ExitStack() as stack:
+            messages = stack.enter_context(notices.collected())
+            stack.enter_context(self.speed.applied())
+            self.folder = self._open_folder(folder, stack) if write else None
+            error: BaseException | None = None
+            try:
+                with signals_as_errors():
+                    self._run_command()
+                    if then:
+                        then()
+            except BaseException as raised:
+                error = self._explained(raised)
+            if self.files.failures and not isinstance(error, Diverged):
+                error = next(iter(self.files.failures.values()))
+            self.summary = self._summarise(error, [*self._early_notices, *messages])
+            try:
+                self.logger.close(self._hyperparameters())
+                if self.folder and self.trainer.is_global_zero:
+                    write_json(self.folder / SUMMARY, self.summary)
+            except (HarnessError, OSError) as failure:
+                notices.notice(str(failure))
+                error = error or failure
+            if error:
+                raise error
+        return self.summary
+
+    def _open_folder(self, folder: Path | None, stack: ExitStack) -> Path:
+        fitting = self.command == "fit"
+        resumed = self.origin.folder if fitting else None
+        folder = folder or resumed
+        if self.trainer.is_global_zero:
+            folder = folder or claim_folder(Path(self.trainer.default_root_dir), self.config.document)
+            stack.enter_context(locked(folder))
+            write_text(folder / CONFIG, config_text(self.config.document))
+            (folder / SUMMARY).unlink(missing_ok=True)  # it would be stale if this run were killed
+            position = self.continuation.position
+            resume_step = (position.logged_steps if position else 0) if resumed else None
+            self.logger.open(folder, self._given["logger"] is not False, resume_step)
+            self.logger.latest |= self.origin.stored.get("metrics", {}) if resumed else {}
+        folder = folder or Path()  # other ranks write nothing
+        if fitting and self._given["enable_checkpointing"] is not False and not self._given["fast_dev_run"]:
+            self.saver.folder = folder
+        return folder
+
+    def _run_command(self) -> None:
+        trainer, module = self.trainer, self.module
+        common: dict[str, Any] = {"datamodule": self.data, "ckpt_path": self.origin.path}
+        if self.command == "fit":
+            trainer.fit(module, **common)
+            self._evaluate_final_weights()
+        elif self.command == "diagnose":
+            if self.origin.checkpoint:
+                module.load_state_dict(self.origin.checkpoint["state_dict"], strict=module.strict_loading)
+            trainer.fit(module, datamodule=self.data)
+        elif self.command == "predict":
+            by_rank = gather(trainer.predict(module, **common), trainer.world_size)
+            if self.folder and trainer.is_global_zero:
+                self.predictions = save_predictions(self.folder, by_rank, module, self.data)
+        else:
+            self.evaluate(self.command, self.origin.path)
+
+    def evaluate(self, stage: str, checkpoint: Path | None = None) -> None:
+        """`stage` is validate or test."""
+        results = getattr(self.trainer, stage)(self.module, datamodule=self.data, ckpt_path=checkpoint, verbose=False)
+        if self._given["fast_dev_run"]:  # it turns the loggers off
+            self.logger.latest |= {tag: value for result in results for tag, value in result.items()}
+
+    def _evaluate_final_weights(self) -> None:
+        trainer = self.trainer
+        # Lightning does not validate when max_steps ends an epoch early.
+        stale = self.ending.validated_at != trainer.global_step
+        if (
+            stale
+            and trainer.enable_validation
+            and (not isinstance(self.data, ImageData) or self.data.has_labelled("val"))
+        ):
+            self.evaluate("validate")
+        if self.config.settings.test_after_fit:
+            self.evaluate("test")
+        for tag, value in self.logger.latest.items():
+            if tag.startswith(("val", "test")) and "loss" in tag and not math.isfinite(value):
+                raise Diverged(f"The final weights give a {tag} of {value}. Run `harness diagnose`, or lower --lr.")
+
+    def _explained(self, error: BaseException) -> BaseException:
+        """Turns failures that are not bugs into short messages."""
+        if isinstance(error, SIGTERMException):
+            return Interrupted(15)
+        if isinstance(error, MisconfigurationException) and not users_frames(error):
+            return InputError(" ".join(str(error).split()))
+        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
+            mode, size = self.config.mode, self.config.batch_size
+            lighter = [other.name for other in MODES if _bytes(other) < _bytes(mode)]
+            return OutOfMemory(
+                f"Out of memory in {mode.name}{f' at batch size {size}' if size else ''}. Lower --batch_size "
+                f"(--trainer.accumulate_grad_batches keeps the effective size)"
+                + (f", or use a mode that needs less: {', '.join(lighter)}." if lighter else ".")
+            )
+        return error
+
+    def _summarise(self, error: BaseException | None, messages: list[str]) -> dict[str, Any]:
+        config, rule = self.config, getattr(self.precision, "rule", None)
+        environment, timing = self.speed.environment(self.trainer), self.timer.summary()
+        data = (
+            self.data.describe() | {"resident_mib": self.data.resident_mib} if isinstance(self.data, ImageData) else {}
+        )
+        return {
+            "format": SUMMARY_FORMAT,
+            "command": self.command,
+            "status": getattr(error, "run_status", "failed") if error else "finished",
+            "error": str(error) if error else None,
+            "precision": config.mode.name,
+            "loss_scale": self.precision.loss_scale if rule else None,
+            "model": config.model_choice.name,
+            "data": {"source": config.data_choice and config.data_choice.name, **data},
+            "batch_size": config.batch_size,
+            "optimizers": [stepper.description for stepper in rule.steppers.values()] if rule else [],
+            "manual_optimization": not self.module.automatic_optimization,
+            "steps": self.trainer.global_step,
+            "skipped_steps": rule.read().skipped_steps if rule else 0,
+            "metrics": self.logger.latest,
+            "train_seconds": self.ending.seconds,
+            "timing": timing,
+            "bottleneck": bottleneck(timing, environment, bool(data.get("streamed", True))),
+            "environment": environment,
+            "notices": list(dict.fromkeys(messages)),
+        }
+
+    def _hyperparameters(self) -> dict[str, Any]:
+        document, summary = self.config.document, self.summary
+        model = {f"model.{name}": value for name, value in document["model"]["init_args"].items()}
+        environment = {name: summary["environment"][name] for name in ("device", "cuda_graph", "compile")}
+        main = {name: summary[name] for name in ("precision", "model", "batch_size")}
+        return main | {"data": summary["data"]["source"], "seed": self.config.seed} | environment | model
+
+
+def _bytes(mode: Any) -> tuple[int, int]:
+    """Activations, then weights with their masters: the order in which they matter for memory."""
+    compute, weights = (getattr(torch, name).itemsize for name in (mode.compute, mode.weights))
+    return compute, 4 if mode.masters else weights + (weights != compute)

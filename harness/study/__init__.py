@@ -1,0 +1,1 @@
+"""`bench` and `compare`: the plan, and one process per cell."""

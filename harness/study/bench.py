@@ -1,0 +1,135 @@
+"""One cell of `bench`: the step that `fit` runs, or a part of it, timed inside `Trainer.fit`."""
+
+import math
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch.utils.flop_counter import FlopCounterMode
+
+from harness.callbacks import GpuMemory, StepTimer, nvml, step_timer
+from harness.data.module import ImageData
+from harness.errors import require
+from harness.internals.pytorch import count_as_stepped
+from harness.internals.trainer import intercept_step, repeat_step
+from harness.modules.classifier import Classifier
+from harness.run.options import Options
+from harness.run.run import Run
+from harness.study.ceiling import matmul_tflops, synchronized_clock
+from harness.study.memory import memory_figures
+from harness.study.plan import Cell, Plan
+from harness.study.timeline import Timeline
+
+DEFAULT_SECONDS = 2.0
+LEAST_STEPS = 5
+# NVML refreshes its energy counter up to 100 ms apart.
+_LEAST_ENERGY_WINDOW_S = 1.0
+_TELL_EVERY_S = 10
+
+
+class Bench(StepTimer):
+    def __init__(self, plan: Plan, cell: Cell, tell: Callable[[str], None]) -> None:
+        super().__init__()
+        self.kind, self.tell, self.memory = cell.kind, tell, GpuMemory()
+        self.steps = plan.settings["steps"] or math.inf
+        self.seconds = plan.settings["seconds"] or (math.inf if plan.settings["steps"] else DEFAULT_SECONDS)
+        self.observers = [self, self.memory]
+        self.options: Options = [
+            ("trainer.max_steps", 10**9),
+            ("trainer.max_epochs", -1),
+            ("trainer.limit_val_batches", 0),
+        ]
+        self.figures: dict[str, float | None] = {}
+
+    def measure(self, run: Run, folder: Path) -> dict[str, Any]:
+        self.run = run
+        if isinstance(run.data, ImageData):
+            run.data.drop_last = True
+        run.execute(write=False)
+        figures = self.figures | {"skipped_steps": run.summary["skipped_steps"]}
+        return {"figures": figures, "timeline": self.timeline.points}
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.run.precision.rule.updates = self.kind == "train"
+        if self.kind == "inference":
+            self._infer = self._inference(pl_module)
+            intercept_step(trainer, lambda step, batch: self._infer(batch))
+            for optimizer in trainer.optimizers:
+                count_as_stepped(optimizer)
+
+    def _inference(self, module: LightningModule) -> Callable[[Any], dict[str, Any]]:
+        hook = next((name for name in ("predict_step", "validation_step") if is_overridden(name, module)), None)
+        require(hook, "Timing inference needs a predict_step or a validation_step.")
+
+        def infer(batch: Any) -> dict[str, Any]:
+            with torch.no_grad(), self.run.precision.forward_context():
+                if isinstance(module, Classifier):
+                    module(batch[0])
+                else:
+                    module.log = lambda *args, **kwargs: None  # type: ignore[method-assign]
+                    method = getattr(module, str(hook))
+                    method(*(batch, 0)[: method.__code__.co_argcount - 1 or 2])
+            return {}
+
+        return infer
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_train_start(trainer, pl_module)
+        on_gpu = self._device.type == "cuda"
+        self.warmup_steps = (10 if on_gpu else 2) * trainer.accumulate_grad_batches
+        self.card = nvml.Card(self._device) if on_gpu else None
+        self.timeline = Timeline(self.card)
+        self._batches = self._samples = 0
+        self._began, self._told = synchronized_clock(self._device), 0.0
+        if self.kind == "inference":
+            pl_module.eval()
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
+        self._batch = batch
+        self._batches += 1
+        timed = self._batches - self.warmup_steps
+        if timed == 0:
+            self.figures["warmup_s"] = synchronized_clock(self._device) - self._began
+            self._energy = self.card and self.card.energy_joules()
+            self._began, self._previous_end = time.perf_counter(), None
+        elif timed > 0:
+            seconds = time.perf_counter() - self._began
+            if self.timeline.sample(seconds) and seconds > self._told + _TELL_EVERY_S:
+                self._told = seconds
+                self.tell(f"{timed:,} steps, {self.timeline.points[-1]['step_ms']:.2f} ms each")
+            if timed >= self.steps or (seconds >= self.seconds and timed >= LEAST_STEPS):
+                trainer.should_stop = True
+
+    def _record(self, timing: step_timer.Timing) -> None:
+        super()._record(timing)
+        self.timeline.add_step(timing.step_ms)
+        self._samples += timing.samples
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        seconds = synchronized_clock(self._device) - self._began
+        energy = self.card and self.card.energy_joules()
+        timing = self.summary()
+        require(timing, "No step came after the warm-up. Pass more --steps.")
+        self.figures |= timing | memory_figures(self.memory.read(), self.run.data) | {"seconds": seconds}
+        if energy and self._energy and self._samples and seconds >= _LEAST_ENERGY_WINDOW_S:
+            self.figures["joules_per_1000"] = 1000 * (energy - self._energy) / self._samples
+        if not self.run.precision.emulated:
+            with suppress(torch.OutOfMemoryError):  # the timings stand without it
+                self._rate_arithmetic(trainer, timing)
+
+    def _rate_arithmetic(self, trainer: Trainer, timing: dict[str, float]) -> None:
+        """Counts one more step eagerly, after everything has been measured."""
+        self.run.precision.rule.updates = False
+        with torch.compiler.set_stance("force_eager"), FlopCounterMode(display=False) as counter:
+            self._infer(self._batch) if self.kind == "inference" else repeat_step(trainer, self._batch)
+        self.figures["tflops"] = counter.get_total_flops() / timing["step_ms"] / 1e9 or None
+        tf32 = torch.backends.cudnn.allow_tf32 or torch.backends.cuda.matmul.allow_tf32
+        self.figures["ceiling_tflops"] = matmul_tflops(self._device, self.run.precision.compute_dtype, tf32)

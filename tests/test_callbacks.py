@@ -1,0 +1,157 @@
+"""StepTimer and GpuMemory, in a stock Trainer."""
+
+import pickle
+import sys
+import time
+from types import SimpleNamespace
+
+import lightning as L
+import pynvml
+import pytest
+import torch
+from lightning.pytorch.loggers import Logger
+
+from harness.callbacks import GpuMemory, StepTimer, nvml, step_timer
+from tests import subjects
+from tests.helpers import run
+
+
+class Recorder(Logger):
+    name, version = "recorder", 0
+
+    def __init__(self):
+        self.points = {}
+
+    def log_metrics(self, metrics, step=None):
+        for tag, value in metrics.items():
+            self.points.setdefault(tag, {})[step] = value
+
+    def log_hyperparams(self, params):
+        pass
+
+
+def fit(module, callback, device="cpu", steps=20):
+    recorder = Recorder()
+    options = {"enable_checkpointing": False, "enable_progress_bar": False, "log_every_n_steps": 5}
+    L.Trainer(accelerator=device, max_steps=steps, callbacks=[callback], logger=recorder, **options).fit(module)
+    return recorder.points
+
+
+@pytest.mark.parametrize("kind", [StepTimer, GpuMemory])
+def test_callbacks_work_alone_log_on_the_trainers_steps_and_pickle(device, kind):
+    callback = pickle.loads(pickle.dumps(kind()))
+    points = fit(subjects.Regression(), callback, device)
+    own = {tag: values for tag, values in points.items() if tag.startswith(("time/", "memory/", "gpu/"))}
+    assert len(own) == {StepTimer: 3, GpuMemory: 1 if device == "cpu" else 5}[kind]
+    for tag, values in own.items():
+        assert f"{tag}" in kind.__doc__
+        assert 19 in values and values.keys() <= points["train/loss"].keys()
+        assert min(values.values()) > 0 or "utilization" in tag
+
+
+class Clock:
+    now = 0.0
+
+    def perf_counter(self):
+        return self.now
+
+
+def test_a_loader_delay_appears_only_as_data_wait(monkeypatch):
+    """On a clock that moves only when told to, so the figures are exact."""
+    clock = Clock()
+    monkeypatch.setattr(step_timer, "time", clock)
+
+    class Timed(subjects.Regression):
+        def training_step(self, batch, batch_idx):
+            clock.now += 9 if self.global_step < 5 else 0.002
+            return super().training_step(batch, batch_idx)
+
+        def validation_step(self, batch, batch_idx):
+            clock.now += 100
+
+        def train_dataloader(self):
+            def collate(samples):
+                clock.now += 0.030
+                return torch.utils.data.default_collate(samples)
+
+            return torch.utils.data.DataLoader(subjects.points(192), 16, collate_fn=collate)
+
+    timer = StepTimer()
+    points = fit(Timed(), timer, steps=30)
+    for tag, expected in (("step_ms", 2), ("data_wait_ms", 30), ("samples_per_s", 500)):
+        assert list(points[f"time/{tag}"].values()) == pytest.approx([expected] * 5)
+    assert timer.summary()["timed_steps"] == 25
+    assert timer.summary()["mean_cycle_ms"] == pytest.approx(32)
+
+
+def test_the_timers_memory_is_bounded_and_its_sample_fair():
+    timer = StepTimer()
+    for step in range(50_000):
+        timer._record(step_timer.Timing(step, 0.1, 0.1, 1))
+    assert max(len(timer._sample), len(timer._window)) == 4096
+    assert timer.summary()["step_ms"] == pytest.approx(25_000, rel=0.05)
+
+
+class WallClock(L.Callback):
+    def __init__(self):
+        self.times = []
+
+    def on_train_batch_end(self, trainer, *_):
+        if trainer.global_step in (5, 205):
+            torch.cuda.synchronize()
+            self.times.append(time.perf_counter())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("graphed", ["true", "false"])
+def test_the_timer_agrees_with_a_synchronised_clock(graphed):
+    clock = WallClock()
+    line = "fit --model vgg16 --precision 16-mixed --batch_size 512 --data.samples 107520 --trainer.max_steps 205"
+    timing = run(f"{line} --trainer.benchmark false --cuda_graph {graphed}", clock, device="cuda").summary["timing"]
+    assert timing["mean_cycle_ms"] == pytest.approx(1000 * (clock.times[1] - clock.times[0]) / 200, rel=0.05)
+
+
+@pytest.mark.gpu
+def test_peaks_leave_out_the_first_batch_and_keep_later_ones():
+    class Hungry(subjects.Regression):
+        def training_step(self, batch, batch_idx):
+            torch.empty({0: 2000, 7: 500}.get(self.global_step, 1) * 2**20, dtype=torch.uint8, device=self.device)
+            return super().training_step(batch, batch_idx)
+
+    before = torch.cuda.memory_allocated() / 2**20
+    peaks = fit(Hungry(), GpuMemory(), "cuda")["memory/allocated_peak_mib"]
+    assert peaks[4] < before + 200 and 500 < peaks[9] <= peaks[19] < before + 700
+
+
+@pytest.fixture
+def card(monkeypatch):
+    def handle(uuid):
+        if uuid != "MIG-abc":
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
+        return "instance"
+
+    def unsupported(*_):
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(uuid="abc"))
+    monkeypatch.setattr(pynvml, "nvmlInit", lambda: None)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", handle)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetUtilizationRates", unsupported)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetMemoryInfo", lambda *_: SimpleNamespace(used=3 * 2**20))
+    return lambda: nvml.Card(torch.device("cuda", 0))
+
+
+@pytest.mark.parametrize(("fault", "used"), [("mig", 3), ("container", None), ("driver", None), ("package", None)])
+def test_what_nvml_lacks_gives_one_notice_and_no_figure(card, monkeypatch, caplog, fault, used):
+    def no_driver():
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)
+
+    if fault == "container":
+        monkeypatch.setattr(pynvml, "nvmlDeviceGetMemoryInfo", lambda *_: SimpleNamespace(used=0))
+    if fault == "driver":
+        monkeypatch.setattr(pynvml, "nvmlInit", no_driver)
+    if fault == "package":
+        monkeypatch.setitem(sys.modules, "pynvml", None)
+    reader = card()
+    assert [(reader.used_mib(), reader.utilization_percent()) for _ in range(3)] == [(used, None)] * 3
+    assert len(caplog.records) == 1

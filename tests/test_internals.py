@@ -1,0 +1,68 @@
+"""The private names of torch and Lightning that the harness relies on, and the layers of its own imports."""
+
+import ast
+import operator
+
+import lightning as L
+import pytest
+import torch
+
+from tests import subjects
+from tests.helpers import ROOT
+
+TRAINER = """
+fit_loop._should_accumulate fit_loop._combined_loader fit_loop.on_advance_end fit_loop.epoch_progress.increment_by
+fit_loop.epoch_loop._build_kwargs fit_loop.epoch_loop._batches_that_stepped fit_loop.epoch_loop._update_learning_rates
+fit_loop.epoch_loop.on_run_start fit_loop.epoch_loop.on_advance_end fit_loop.epoch_loop.batch_progress.current.ready
+fit_loop.epoch_loop.automatic_optimization.run fit_loop.epoch_loop.manual_optimization.run
+fit_loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.increment_by
+fit_loop.epoch_loop.manual_optimization.optim_step_progress.increment_by
+_logger_connector.should_update_logs _logger_connector.update_train_step_metrics _data_connector._resolve_sampler
+precision_plugin._after_closure precision_plugin._clip_gradients
+lightning_module._current_fx_name lightning_module._automatic_optimization
+"""
+TORCH = """
+_foreach_copy_ _foreach_mul_ _amp_update_scale_ _amp_foreach_non_finite_check_and_unscale_ Tensor._values
+utils._python_dispatch.TorchDispatchMode _dynamo.utils.counters _dynamo.config.recompile_limit
+"""
+
+
+def test_private_names_are_where_they_were():
+    trainer = L.Trainer(accelerator="cpu", logger=False)
+    trainer.strategy.connect(subjects.Regression())
+    optimizer = torch.optim.SGD(trainer.lightning_module.parameters(), fused=True)
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    optimizer.step()
+    for owner, names in ((trainer, TRAINER), (torch, TORCH), (optimizer, "_step_supports_amp_scaling _opt_called")):
+        for name in names.split():
+            try:
+                operator.attrgetter(name)(owner)
+            except AttributeError:
+                pytest.fail(f"{name} has moved. Update harness/internals and callbacks/cadence.py.")
+
+
+MAY_IMPORT = {
+    "cli": "study report run numerics precision",
+    "study": "run report modules data precision callbacks",
+    "report": "precision",
+    "run": "numerics speed modules models data precision callbacks",
+    "numerics": "precision optim callbacks",
+    "speed": "optim",
+    "modules": "models optim",
+    "precision": "optim",
+    "optim": "precision",
+    "models": "",
+    "data": "",
+    "internals": "",
+}
+
+
+@pytest.mark.parametrize("package", [*MAY_IMPORT, "../callbacks"])
+def test_imports_run_one_way(package):
+    trees = [ast.parse(path.read_text()) for path in (ROOT / "harness" / package).glob("*.py")]
+    modules = {node.module or "" for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)}
+    used = {name.split(".")[1] for name in modules if name.startswith("harness.")}
+    shared = (
+        {"errors", "files", "notices", "progress", "ranks", "internals", package} if package in MAY_IMPORT else set()
+    )
+    assert trees and used - shared <= set(MAY_IMPORT.get(package, "").split())

@@ -1,0 +1,205 @@
+"""Interruptions, checkpoints and resuming."""
+
+import errno
+import multiprocessing
+import os
+import random
+import re
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+from harness.errors import InputError
+from harness.run import folder
+from harness.run.checkpoints import read_checkpoint
+from tests import subjects
+from tests.helpers import LAST, RUN, SUBJECTS, TINY, cli, curve, flat, run, start, summary, weights, write_images
+
+
+def in_new_process(line):
+    """Forked from a server that has only imported the libraries, since importing takes longer than these runs."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["tests.helpers", "torch._dynamo", "torch.utils.tensorboard"])
+    process = context.Process(target=_exit_with_status, args=(line, dict(os.environ)))
+    process.start()
+    return process
+
+
+def _exit_with_status(line, environment):
+    os.environ.update(environment)
+    multiprocessing.set_start_method("fork", force=True)
+    torch.set_num_threads(1)
+    raise SystemExit(cli(line))
+
+
+def status_of(line):
+    process = in_new_process(line)
+    process.join()
+    return process.exitcode
+
+
+def assert_same_checkpoint(first, second):
+    checkpoints = [torch.load(Path(path) / "checkpoints/last.ckpt", weights_only=True) for path in (first, second)]
+    for key in ("state_dict", "global_step", "ModePrecision"):
+        torch.testing.assert_close(checkpoints[0][key], checkpoints[1][key], rtol=0, atol=0)
+    torch.testing.assert_close(*(each["optimizer_states"][0]["state"] for each in checkpoints), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("resident_mib", [1, 0])
+@pytest.mark.parametrize(
+    "case",
+    ["--precision 32", "--precision 16-mixed", "--precision 16-master", "--precision 16-master --optimizer fused_adam"],
+)
+def test_n_steps_then_m_more_equal_n_plus_m(case, resident_mib):
+    write_images("pets", count=15)
+    line = f"fit --model {SUBJECTS}:Tiny --data pets --batch_size 4 --data.flip true --data.shift 2 {case}"
+    line += f" --data.resident_mib {resident_mib} --data.num_workers 1 --trainer.log_every_n_steps 1"
+    run(f"{line} --trainer.max_steps 10")
+    assert status_of(f"fit --resume {RUN} --trainer.max_steps 17") == 0
+    whole = run(f"{line} --trainer.max_steps 17")
+    assert_same_checkpoint(RUN, whole.folder)
+    assert curve("train/loss") == curve("train/loss", whole.folder)
+    assert summary()["metrics"]["val/loss"] == whole.summary["metrics"]["val/loss"]
+
+
+@pytest.mark.parametrize(("name", "status", "step"), [("SIGTERM", 143, 1), ("SIGINT", 130, 3), ("SIGTERM", 143, 6)])
+def test_a_signal_finishes_the_step_saves_and_resumes_exactly(name, status, step, capsys):
+    """Step 3 ends an epoch."""
+    line = f"fit {TINY} --precision 16-master --optimizer adamw --model.schedule cosine --trainer.max_epochs 3"
+    line += " --trainer.accumulate_grad_batches 2 --trainer.val_check_interval 4"
+    signals = (
+        f"--trainer.callbacks tests.subjects.Signals --trainer.callbacks.step {step} --trainer.callbacks.name {name}"
+    )
+    assert cli(f"{line} {signals}") == status
+    assert re.search(r"harness fit --resume \S*lightning_logs/version_0", capsys.readouterr().err)
+    assert (summary()["status"], summary()["steps"]) == ("interrupted", step + 1)
+    assert cli(f"fit --resume {RUN}") == 0
+    assert_same_checkpoint(RUN, run(line).folder)
+
+
+def test_ctrl_c_reaches_the_whole_process_group():
+    write_images("pets", count=40)
+    line = f"fit --model {SUBJECTS}:Tiny --data pets --batch_size 2 --data.resident_mib 0 --data.num_workers 2"
+    process = start(f"{line} --trainer.max_epochs 9999", start_new_session=True)
+    while not LAST.exists() and process.poll() is None:
+        time.sleep(0.05)
+    time.sleep(0.2)
+    os.killpg(process.pid, signal.SIGINT)
+    output = process.communicate()[0]
+    assert process.returncode == 130 and "Traceback" not in output, output
+    assert torch.load(LAST, weights_only=True)["global_step"] == summary()["steps"]
+
+
+def test_twenty_hard_kills_each_leave_a_run_that_resumes():
+    line = (
+        f"fit {TINY} --precision 16-master --checkpoint_seconds 0 --trainer.limit_val_batches 0 --trainer.max_epochs -1"
+    )
+    moments, reached = random.Random(0), 0
+    for kill in range(20):
+        before = set(RUN.glob("events*"))
+        process = in_new_process(f"fit --resume {RUN}" if kill else line)
+        while set(RUN.glob("events*")) == before:
+            assert process.is_alive()
+            time.sleep(0.005)
+        time.sleep(moments.uniform(0, 0.3) if kill else 0)
+        process.kill()
+        process.join()
+        assert process.exitcode == -signal.SIGKILL
+        if LAST.exists():
+            earlier, reached = reached, read_checkpoint(LAST)["global_step"]
+            assert reached >= earlier
+    end = f"--trainer.max_steps {reached + 3} --checkpoint_seconds 300"
+    assert reached and status_of(f"fit --resume {RUN} {end}") == 0
+    assert_same_checkpoint(RUN, run(f"{line} {end}").folder)
+
+
+def test_overrides_are_applied_or_refused():
+    run(f"fit {TINY} --precision 16-master --optimizer adam --trainer.max_steps 3")
+    for override in ("--batch_size 8", "--optimizer sgd", "--model.dropout 0.5", "--seed_everything 3"):
+        with pytest.raises(InputError, match="cannot change"):
+            run(f"fit --resume {RUN} --trainer.max_steps 4 {override}")
+    with pytest.raises(InputError, match=r"Raise --trainer\.max_steps"):
+        run(f"fit --resume {RUN} --trainer.max_steps 2")
+    before = weights()
+    assert "has reached" in run(f"fit --resume {RUN}").summary["notices"][0]
+    done = run(f"fit --resume {RUN} --trainer.max_steps 5 --precision 32 --lr 1e-30")
+    assert (done.summary["steps"], done.summary["precision"]) == (5, "32")
+    assert any("converting from the fp32 masters" in text for text in done.summary["notices"])
+    assert torch.equal(weights()["0.weight"], before["0.weight"])
+    assert run(f"fit --resume {RUN} --trainer.max_steps 6 --precision bf16-master").summary["steps"] == 6
+    assert [path.name for path in RUN.parent.iterdir()] == ["version_0"]
+
+
+def test_a_changed_folder_is_refused_and_a_moved_one_is_not():
+    write_images("pets")
+    run(f"fit --model {SUBJECTS}:Tiny --data pets --batch_size 4 --trainer.max_steps 1")
+    Path("pets").rename("moved")
+    assert run(f"fit --resume {RUN} --data moved --trainer.max_steps 2").summary["steps"] == 2
+    Path("moved/cat/0.png").unlink()
+    with pytest.raises(InputError, match="began with 10 training images"):
+        run(f"fit --resume {RUN} --trainer.max_steps 3")
+
+
+@pytest.mark.parametrize(
+    ("data", "stop", "exact"),
+    [
+        ("--model.shuffle true", 12, True),
+        ("--model.shuffle true", 5, False),
+        (f"--data {SUBJECTS}:Points", 5, True),
+        (f"--data {SUBJECTS}:Points", 17, True),
+    ],
+)
+def test_a_users_loader_resumes_exactly_or_says_that_it_cannot(data, stop, exact):
+    line = f"fit --model {SUBJECTS}:Regression --precision 16-master {data}"
+    run(f"{line} --trainer.max_steps {stop}")
+    notices = run(f"fit --resume {RUN} --trainer.max_steps 30").summary["notices"]
+    assert any("cannot be restored" in text for text in notices) != exact
+    assert torch.equal(flat(weights()), flat(weights(run(f"{line} --trainer.max_steps 30").folder))) == exact
+    assert subjects.Regression.load_from_checkpoint(LAST).first.weight.dtype == torch.float32
+
+
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EACCES])
+def test_a_failed_save_is_reported_and_keeps_the_previous_checkpoint(code, monkeypatch, capsys):
+    run(f"fit {TINY} --trainer.max_steps 2")
+    before, save = LAST.read_bytes(), torch.save
+
+    class Failing:
+        def __init__(self, file):
+            self.file, self.flush = file, file.flush
+
+        def write(self, data):
+            if self.file.tell() > 3000:
+                raise OSError(code, os.strerror(code))
+            return self.file.write(data)
+
+    monkeypatch.setattr(torch, "save", lambda value, file: save(value, Failing(file)))
+    assert cli(f"fit --resume {RUN} --trainer.max_steps 4") == 1
+    assert f"last.ckpt: {os.strerror(code)}" in capsys.readouterr().err
+    assert (LAST.read_bytes(), list(LAST.parent.iterdir()), summary()["status"]) == (before, [LAST], "failed")
+
+
+def test_damage_and_newer_formats_are_named():
+    run(f"fit {TINY} --trainer.max_steps 1")
+    content, checkpoint = LAST.read_bytes(), read_checkpoint(LAST)
+    at = content.index(checkpoint["state_dict"]["6.weight"].numpy().tobytes())
+    for damaged in (b"", content[: len(content) // 2], content[:at] + bytes([content[at] ^ 1]) + content[at + 1 :]):
+        LAST.write_bytes(damaged)
+        with pytest.raises(InputError, match=r"last\.ckpt is damaged"):
+            run(f"fit --resume {RUN}")
+    checkpoint["harness"]["format"] += 1
+    torch.save(checkpoint, LAST)
+    with pytest.raises(InputError, match=r"format 2.*Upgrade"):
+        run(f"test --ckpt_path {LAST}")
+
+
+def test_runs_never_share_a_folder(monkeypatch):
+    with ThreadPoolExecutor(8) as pool:
+        claimed = list(pool.map(lambda number: folder.claim_folder(Path(), {"lr": number + 1}), range(24)))
+    assert [(path / "config.yaml").read_text() for path in claimed] == [f"lr: {number + 1}\n" for number in range(24)]
+    monkeypatch.setattr(folder, "_LOCK_WAIT_S", 0)
+    with folder.locked(RUN), pytest.raises(InputError, match="Another process"):
+        run(f"fit --resume {RUN} {TINY}")
