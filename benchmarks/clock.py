@@ -54,7 +54,6 @@ class Clock(Callback):
 
 def clean_slate() -> dict[str, float]:
     """Frees what earlier contenders held, and returns what is left, in MiB."""
-    torch.compiler.reset()
     gc.collect()
     torch.cuda.empty_cache()
     return {"allocated": torch.cuda.memory_allocated() / 2**20, "reserved": torch.cuda.memory_reserved() / 2**20}

@@ -21,6 +21,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks import peers
 from benchmarks.clock import Clock, clean_slate, machine, markdown
 from harness.data.module import ImageData
+from harness.files import cache_folder
 from harness.models.catalogue import find_network
 from harness.run.quiet import quieten
 from harness.run.run import Run
@@ -42,7 +43,7 @@ WORKLOADS = {
     "torchvision:vgg16": Workload(60, False, 32, 8),
     "torchvision:vgg16_bn": Workload(60, False, 32, 8),
 }
-COMPILED = ("hand-tuned", "fit 16-mixed compiled", "fit 16-master compiled")
+COMPILED = ("hand-tuned", "fit 16-master compiled", "fit 16-mixed compiled")
 CONTENDERS = ("stock 16-mixed", "stock 32", "script", "graph", "fit 16-mixed", *COMPILED, "bare 16-mixed compiled")
 
 
@@ -77,6 +78,7 @@ def time_fit(model: str, data: str, contender: str, clock: Clock) -> dict[str, f
 def measure(model: str, data: str, contenders: tuple[str, ...], rehearsal: bool = False) -> dict[str, Any]:
     """One workload in one process, so that all contenders get the same choices from cuDNN's autotuning."""
     quieten()
+    multiprocessing.set_start_method(None, force=True)
     torch.backends.cudnn.benchmark = not rehearsal
     workload, spec = WORKLOADS[model], find_network(model)
     results: dict[str, Any] = {"machine": machine()}
@@ -91,6 +93,8 @@ def measure(model: str, data: str, contenders: tuple[str, ...], rehearsal: bool 
             memory = time_peer(model, data, contender, clock)
         peaks = {kind: memory[tag] - before[kind] for kind in before if (tag := f"memory/{kind}_peak_mib") in memory}
         results[contender] = {"ms": clock.step_ms, **peaks}
+        if not rehearsal:
+            print(f"{model}, {contender}: {results[contender]}", flush=True)
     if not rehearsal:
         with torch.device("meta"), FlopCounterMode(display=False) as counter:
             logits = spec.build(spec.synthetic_classes)(torch.empty(workload.batch_size, *spec.input_shape))
@@ -131,7 +135,7 @@ def report(results: dict[str, dict[str, Any]]) -> str:
         return lambda result: f"{result[ours]['ms'] / result[theirs]['ms']:.2f}"
 
     times = {name: lambda result, name=name: f"{result[name]['ms']:.3f}" for name in (*CONTENDERS, "floor")}
-    pairs = [("fit 16-mixed", "graph"), *((name, "hand-tuned") for name in COMPILED[1:]), (COMPILED[1], CONTENDERS[-1])]
+    pairs = [("fit 16-mixed", "graph"), *((name, "hand-tuned") for name in COMPILED[1:]), (COMPILED[2], CONTENDERS[-1])]
     memory = {
         name: lambda result, name=name: "{allocated:,.0f} / {reserved:,.0f}".format(**result[name])
         for name in ("stock 16-mixed", "fit 16-mixed", *COMPILED[1:])
@@ -155,23 +159,29 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", default=list(WORKLOADS), choices=WORKLOADS)
     parser.add_argument("--contenders", nargs="+", default=CONTENDERS, choices=CONTENDERS)
     parser.add_argument("--json", type=Path, help="Also save the figures here.")
+    parser.add_argument("--rehearse", choices=("first", "only", "no"), default="first", help="Fill the compile cache.")
     given = parser.parse_args()
     data, saved = str(given.data.resolve()), given.json and given.json.resolve()
-    context = multiprocessing.get_context("spawn")
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["benchmarks.training", "torch._dynamo", "torch.utils.tensorboard"])
     results = {}
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
-        compiled = Path(os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", f"{scratch}/compiled"))
+        compiled = cache_folder() / "benchmark"
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(compiled)
         assert ImageData(data).dataset  # decoded once, for all
         # Compile side by side, to save minutes. What was tuned while sharing the GPU is then dropped.
         jobs = [
             (model, data, (name,), True) for model in given.workloads for name in COMPILED if name in given.contenders
         ]
+        jobs = [] if given.rehearse == "no" else jobs
         with ProcessPoolExecutor(max(1, len(jobs)), context) as pool:
             for future in [pool.submit(measure, *job) for job in jobs]:
                 future.result()
         for choice in compiled.rglob("*.best_config"):
             choice.unlink()
+        if given.rehearse == "only":
+            return
         for model in given.workloads:
             contenders = tuple(name for name in given.contenders if model == "vgg16" or not name.startswith("bare"))
             with ProcessPoolExecutor(1, context) as pool:

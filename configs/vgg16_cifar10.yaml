@@ -5,11 +5,12 @@ test_after_fit: true
 model:
   class_path: vgg16
   init_args:
-    lr: 0.2
+    lr: 0.05
     nesterov: true
-    weight_decay: 5.0e-4
+    weight_decay: 4.0e-3
     schedule: one_cycle
     label_smoothing: 0.1
+    batchnorm_init: uniform
 data:
   class_path: cifar10
   init_args:
@@ -17,8 +18,8 @@ data:
     mean: [0.4914, 0.4822, 0.4465]
     std: [0.2470, 0.2435, 0.2616]
     flip: true
-    shift: 4
+    shift: 2
     drop_last: true
     val_fraction: 0.01
 trainer:
-  max_epochs: 30
+  max_epochs: 22

@@ -99,7 +99,7 @@ def test_one_class_map_comes_from_the_training_set():
 
 def test_the_checkpoints_class_map_labels_another_folder():
     write_images("pets", ("ant", "cat", "dog"), count=20)
-    trained = run(f"fit --model {SUBJECTS}:Tiny --data pets --batch_size 9 --lr 0.05")
+    trained = run(f"fit --model {SUBJECTS}:Tiny --data pets --batch_size 9 --lr 0.05 --trainer.max_epochs 9")
     shutil.copytree("pets/dog", "more/dog")
     tested = run(f"test --resume {trained.folder} --data more").summary
     assert (tested["metrics"]["test/acc"], tested["data"]["samples"]) == (1, {"test": 20})
@@ -117,7 +117,7 @@ def test_validation_never_comes_from_the_test_set():
 def test_a_corrupt_image_is_named_or_skipped_and_counted(resident_mib):
     path = write_images("pets") / "dog" / "3.png"
     path.write_bytes(path.read_bytes()[:90])
-    line = f"fit --model {SUBJECTS}:Tiny --data pets --batch_size 4 --data.resident_mib {resident_mib} --trainer.max_epochs 1"
+    line = f"fit --model {SUBJECTS}:Tiny --data pets --batch_size 4 --data.resident_mib {resident_mib}"
     data = run(f"{line} --data.skip_corrupt true").summary["data"]
     assert (data["skipped_files"], sum(data["samples"].values())) == (1, 11)
     with pytest.raises(InputError, match=r"^Cannot read the image .*dog/3\.png.*skip_corrupt true\.$"):

@@ -19,11 +19,11 @@ fit_loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.increme
 fit_loop.epoch_loop.manual_optimization.optim_step_progress.increment_by
 _logger_connector.should_update_logs _logger_connector.update_train_step_metrics _data_connector._resolve_sampler
 precision_plugin._after_closure precision_plugin._clip_gradients
-lightning_module._current_fx_name lightning_module._automatic_optimization
+lightning_module._on_before_batch_transfer lightning_module._current_fx_name lightning_module._automatic_optimization
 """
 TORCH = """
 _foreach_copy_ _foreach_mul_ _amp_update_scale_ _amp_foreach_non_finite_check_and_unscale_ Tensor._values
-utils._python_dispatch.TorchDispatchMode _dynamo.utils.counters _dynamo.config.recompile_limit
+utils._python_dispatch.TorchDispatchMode _dynamo.config.recompile_limit
 """
 
 

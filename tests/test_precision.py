@@ -10,7 +10,7 @@ from harness.optim.scaler import LossScaler
 from harness.precision.emulation import EmulatedHalf
 from harness.precision.modes import MODES, find_mode
 from tests import subjects
-from tests.helpers import SUBJECTS, TINY, Losses, Spoil, build, curve, flat, relative_error, run, summary, weights
+from tests.helpers import ROOT, SUBJECTS, TINY, Losses, Spoil, build, curve, flat, relative_error, run, summary, weights
 
 REGRESSION = f"fit --model {SUBJECTS}:Regression"
 
@@ -180,3 +180,18 @@ def test_emulation_rounds_and_overflows_like_native_half(dtype):
     assert relative_error(emulated, native) < 2 * torch.finfo(dtype).eps
     assert product.dtype == dtype
     assert product.isinf().item() == (dtype == torch.float16)
+
+
+@pytest.mark.parametrize("precision", ["16-mixed", "16-master"])
+def test_one_optimizers_overflow_does_not_skip_anothers_step(device, precision):
+    """The generator's stale, infinite gradients are still there during the critic's next backward pass."""
+
+    class SpoilGenerator(L.Callback):
+        def on_train_start(self, trainer, module):
+            self.hook = module.generator[0].weight.register_hook(lambda gradient: gradient * torch.inf)
+
+        def on_train_batch_end(self, *_):
+            self.hook.remove()
+
+    line = f"fit --model {ROOT}/examples/gan.py:RingGan --precision {precision} --loss_scale 8 --trainer.max_steps 6"
+    assert run(line, SpoilGenerator(), device=device).summary["skipped_steps"] == 1

@@ -3,10 +3,12 @@
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import import_module
 
 import harness
 from harness.errors import Diverged, HarnessError, Interrupted, unknown
+from harness.files import cache_folder
 from harness.precision.modes import MODES
 from harness.run.options import shipped_configs
 from harness.run.signals import signals_as_errors
@@ -40,6 +42,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if command in ("-h", "--help", "--version"):
         print(harness.__version__ if command == "--version" else overview())
         return 0
+    # Set before torch is imported and chooses the temporary folder, which does not outlive a reboot.
+    with suppress(OSError):
+        (compiled := cache_folder() / "compiled").mkdir(parents=True, exist_ok=True)
+        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(compiled))
     try:
         with signals_as_errors():
             if command not in COMMANDS:

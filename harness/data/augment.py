@@ -1,8 +1,10 @@
 """Random choices for an epoch, and turning uint8 images into a batch on their device."""
 
 from dataclasses import dataclass
+from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
+from typing import Any
 
 import numpy as np
 import torch
@@ -51,6 +53,9 @@ class BatchMaker:
         self.layout = torch.channels_last if channels_last else torch.contiguous_format
         self.affine = affine.to(device)  # a factor for each channel, then an offset for each
         self.has_kernel = device.type == "cuda" and find_spec("triton") is not None
+        # Write each batch over the last one of its size, where a graph reads it. Nobody may keep a batch.
+        self.in_place = False
+        self._outputs: dict[int, tuple[Tensor, Tensor]] = {}
 
     def __call__(self, pixels: Tensor, plan: Tensor, first: int, count: int) -> tuple[Tensor, Tensor]:
         make = self.with_kernel if self.has_kernel else self.with_torch
@@ -58,13 +63,14 @@ class BatchMaker:
 
     def with_kernel(self, pixels: Tensor, plan: Tensor, first: int, count: int) -> tuple[Tensor, Tensor]:
         _, height, width, channels = pixels.shape
-        shape = (count, channels, height, width)
-        images = torch.empty(shape, dtype=self.dtype, device=pixels.device, memory_format=self.layout)
-        labels = plan.new_empty(count)
+        if not self.in_place or count not in self._outputs:
+            shape = (count, channels, height, width)
+            images = torch.empty(shape, dtype=self.dtype, device=pixels.device, memory_format=self.layout)
+            self._outputs[count] = (images, plan.new_empty(count))
+        images, labels = self._outputs[count] if self.in_place else self._outputs.pop(count)
         grid = (count, -(-height * width * channels // _BLOCK))
         constants = (height, width, channels, self.augmentation.cutout, self.channels_last, _BLOCK)
-        kernel = import_module("harness.data.kernel").prepare_batch
-        kernel[grid](pixels, plan, first, self.affine, images, labels, *constants)
+        _kernel()[grid](pixels, plan, first, self.affine, images, labels, *constants)
         return images, labels
 
     def with_torch(self, pixels: Tensor, plan: Tensor, first: int, count: int) -> tuple[Tensor, Tensor]:
@@ -80,6 +86,11 @@ class BatchMaker:
         if side := self.augmentation.cutout:
             images.masked_fill_(((y >= top) & (y < top + side) & (x >= left) & (x < left + side))[..., None], 0)
         return images.permute(0, 3, 1, 2).to(self.dtype).contiguous(memory_format=self.layout), labels.flatten().clone()
+
+
+@cache
+def _kernel() -> Any:
+    return import_module("harness.data.kernel").prepare_batch
 
 
 def _mirrored(position: Tensor, side: int) -> Tensor:

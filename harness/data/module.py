@@ -36,6 +36,7 @@ class Needs:
     dtype: torch.dtype = torch.float32
     channels_last: bool = False
     seed: int = 0
+    in_place: bool = False  # each training batch may overwrite the one before
 
 
 class ImageData(LightningDataModule):
@@ -163,9 +164,10 @@ class ImageData(LightningDataModule):
     def train_dataloader(self) -> ImageLoader:
         trainer = self.trainer
         assert trainer is not None
-        split = self.dataset.splits["train"]
+        loader = self._loader(self.dataset.splits["train"], self.augmentation)
+        loader.maker.in_place = self.needs.in_place
         return replace(
-            self._loader(split, self.augmentation),
+            loader,
             seed=self.needs.seed,
             position=lambda: (trainer.current_epoch, batches_begun(trainer)),
             drop_last=self.drop_last,
@@ -184,9 +186,6 @@ class ImageData(LightningDataModule):
 
     def predict_dataloader(self) -> ImageLoader:
         return self._loader(self.predict_split)
-
-    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
-        return batch
 
     def _loader(self, split: Split, augmentation: Augmentation | None = None) -> ImageLoader:
         trainer = self.trainer

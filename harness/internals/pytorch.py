@@ -42,12 +42,6 @@ def count_as_stepped(optimizer: Optimizer) -> None:
     optimizer._opt_called = True  # type: ignore[attr-defined]
 
 
-def compiled_graphs() -> int:
-    from torch._dynamo.utils import counters
-
-    return counters["stats"]["unique_graphs"]
-
-
 def allow_compilations(count: int) -> None:
     from torch._dynamo import config
 

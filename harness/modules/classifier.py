@@ -12,13 +12,14 @@ from torchmetrics import MeanMetric
 from torchmetrics.classification import MulticlassAccuracy
 
 from harness.errors import require, unknown
+from harness.internals.overhead import QuickHookNames
 from harness.models.catalogue import find_network
 from harness.modules.manual import ManualModule
 from harness.modules.recipe import SCHEDULES, build_optimizer, find_optimizer, rate_share
 from harness.optim.adam import FusedAdam
 
 
-class Classifier(ManualModule):
+class Classifier(QuickHookNames, ManualModule):
     """Trains a network on (inputs, labels) batches with cross-entropy. Its `state_dict` is the network's own.
 
     Args:

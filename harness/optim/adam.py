@@ -9,7 +9,7 @@ from torch import Tensor
 
 from harness.errors import require
 from harness.optim.one_pass import Group, OnePassOptimizer
-from harness.optim.tables import Batch, address_table, kernels, on_device
+from harness.optim.tables import address_table, kernels, on_device
 
 
 class FusedAdam(OnePassOptimizer):
@@ -101,13 +101,16 @@ class FusedAdam(OnePassOptimizer):
             state["step"] = state["step"].to(param.device)
         return state
 
-    def _kernel_arguments(self, group: Group, batch: Batch, skip: Tensor | None) -> tuple[str, tuple, Tensor | None]:
+    def _kernel_arguments(
+        self, group: Group, params: list[Tensor], skip: Tensor | None
+    ) -> tuple[str, tuple, Tensor | None]:
         beta1, beta2 = map(float, group["betas"])
-        steps = address_table(tuple(self.state[row[0]]["step"].data_ptr() for row in batch.rows), batch.device)
-        corrections = torch.empty(len(batch.rows), 2, dtype=torch.float32, device=batch.device)
+        device = params[0].device
+        steps = address_table(tuple([self.state[param]["step"].data_ptr() for param in params]), device)
+        corrections = torch.empty(len(params), 2, dtype=torch.float32, device=device)
         logs = [math.log(beta) if beta and group["bias_correction"] else _LOG_OF_ZERO for beta in (beta1, beta2)]
-        with on_device(batch.device):
-            kernels().advance_steps[(len(batch.rows),)](steps, corrections, skip, *logs, num_warps=1)
+        with on_device(device):
+            kernels().advance_steps[(len(params),)](steps, corrections, skip, *logs, num_warps=1)
         numbers = (beta1, 1 - beta1, beta2, 1 - beta2, float(group["eps"]))
         return "adamw" if group["adam_w_mode"] else "adam", numbers, corrections
 

@@ -1,6 +1,7 @@
 """The base of optimizers that unscale, skip, update and write half weights in one pass over memory."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from harness.optim.passes import followed
 from harness.optim.tables import Batch, Row, capturing, group_rows
 
 Group = dict[str, Any]
+_FORM = attrgetter("dtype", "shape")
 
 
 class OnePassOptimizer(SkipsByItself, Optimizer):
@@ -25,15 +27,18 @@ class OnePassOptimizer(SkipsByItself, Optimizer):
         self.masters: dict[Tensor, Tensor] = {}
         # Other code may read `.grad` or write the weights. Clearing this saves a write and a read per element.
         self.shared = True
+        self._batches: dict[int, tuple[list[Any], tuple[list[Batch], list[int]]]] = {}
         super().__init__(params, defaults)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "masters": self.masters, "shared": self.shared}
+        return {**super().__getstate__(), "masters": self.masters, "shared": self.shared, "_batches": {}}
 
     def _moments(self, group: Group) -> tuple[str, ...]:
         raise NotImplementedError
 
-    def _kernel_arguments(self, group: Group, batch: Batch, skip: Tensor | None) -> tuple[str, tuple, Tensor | None]:
+    def _kernel_arguments(
+        self, group: Group, params: list[Tensor], skip: Tensor | None
+    ) -> tuple[str, tuple, Tensor | None]:
         """The kernel's rule, the rule's own numbers, and each tensor's bias corrections."""
         raise NotImplementedError
 
@@ -56,39 +61,53 @@ class OnePassOptimizer(SkipsByItself, Optimizer):
         with torch.enable_grad():
             loss = closure() if closure else None
         divisor, skip = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
-        for group in self.param_groups:
-            rows = list(self._rows(group))
-            batches, rest = group_rows(rows)
+        for number, group in enumerate(self.param_groups):
+            params = [param for param in group["params"] if param.grad is not None]
+            grads = [param.grad for param in params]
+            batches, rest = self._sorted(number, params, grads)
             for batch in batches:
-                self._launch(group, batch, _on(batch.device, divisor), _on(batch.device, skip))
-            for row in rest:
-                self._run_in_torch(group, row, _on(row[0].device, divisor), _on(row[0].device, skip))
+                batch.addresses[1] = tuple(map(Tensor.data_ptr, map(grads.__getitem__, batch.members)))
+                self._launch(group, batch, params, _on(batch.device, divisor), _on(batch.device, skip))
+            for param in map(params.__getitem__, rest):
+                self._run_in_torch(group, param, _on(param.device, divisor), _on(param.device, skip))
             # Autograd cannot see a kernel's writes.
-            torch.autograd.graph.increment_version([row[0] for row in rows])
+            torch.autograd.graph.increment_version(params)
         return loss
 
-    def _rows(self, group: Group) -> Iterator[Row]:
-        """(weight, gradient, moments..., master if any) for each parameter that has a gradient."""
-        moments = self._moments(group)
-        for param in group["params"]:
-            if (grad := param.grad) is None:
-                continue
-            if grad.is_sparse or param.is_complex():
-                raise RuntimeError(f"{type(self).__name__} takes dense, real gradients only. Use a torch optimizer.")
-            state = self._state_of(group, param)
-            row = [param, grad]
-            for name in moments:
-                state[name] = placed_like(param, state[name])
-                row.append(state[name])
-            if param in self.masters:
-                self.masters[param] = placed_like(param, self.masters[param])
-                row.append(self.masters[param])
-            yield row
+    def _sorted(self, number: int, params: list[Tensor], grads: list[Tensor]) -> tuple[list[Batch], list[int]]:
+        """Sorting takes far longer than the update of a small tensor, so it is redone only when something moves."""
+        group = self.param_groups[number]
 
-    def _launch(self, group: Group, batch: Batch, divisor: Tensor | None, skip: Tensor | None) -> None:
-        rule, numbers, corrections = self._kernel_arguments(group, batch, skip)
-        weights, grads, *state = batch.columns
-        has_masters = batch.rows[0][0] in self.masters
+        def signature() -> list[Any]:
+            states = [tensor for state in map(self.state.__getitem__, params) for tensor in state.values()]
+            masters = [master for master in map(self.masters.get, params) if master is not None] if self.masters else []
+            addresses = map(Tensor.data_ptr, (*params, *states, *masters))
+            return [self._moments(group), *addresses, *map(_FORM, grads), *map(Tensor.stride, grads)]
+
+        if any(grad.is_sparse or grad.is_complex() for grad in grads):
+            raise RuntimeError(f"{type(self).__name__} takes dense, real gradients only. Use a torch optimizer.")
+        if number not in self._batches or self._batches[number][0] != signature():
+            sorted_rows = group_rows([self._row(group, *pair) for pair in zip(params, grads, strict=True)])
+            self._batches[number] = (signature(), sorted_rows)
+        return self._batches[number][1]
+
+    def _row(self, group: Group, param: Tensor, grad: Tensor) -> Row:
+        """The weight, its gradient, its moments, and its master if it has one."""
+        state, row = self._state_of(group, param), [param, grad]
+        for name in self._moments(group):
+            state[name] = placed_like(param, state[name])
+            row.append(state[name])
+        if param in self.masters:
+            self.masters[param] = placed_like(param, self.masters[param])
+            row.append(self.masters[param])
+        return row
+
+    def _launch(
+        self, group: Group, batch: Batch, params: list[Tensor], divisor: Tensor | None, skip: Tensor | None
+    ) -> None:
+        rule, numbers, corrections = self._kernel_arguments(group, [params[number] for number in batch.members], skip)
+        weights, grads, *state = batch.tables()
+        has_masters = len(state) > len(self._moments(group))
         masters = state.pop() if has_masters else weights
         firsts, seconds = [*state, weights, weights][:2]
         lr = group["lr"]
@@ -98,13 +117,14 @@ class OnePassOptimizer(SkipsByItself, Optimizer):
             *(weights, grads, masters, firsts, seconds, corrections),
             *(lr_at, float(lr) if lr_at is None else 0.0, float(group["weight_decay"]), numbers, divisor, skip),
             RULE=rule,
-            GRAD_DTYPE=batch.dtype(1),
+            GRAD_DTYPE=batch.dtypes[1],
             MASTERS=has_masters,
             SHARED=self.shared,
         )
 
-    def _run_in_torch(self, group: Group, row: Row, divisor: Tensor | None, skip: Tensor | None) -> None:
-        param, stored_grad = row[:2]
+    def _run_in_torch(self, group: Group, param: Tensor, divisor: Tensor | None, skip: Tensor | None) -> None:
+        stored_grad = param.grad
+        assert stored_grad is not None
         state, master = self.state[param], self.masters.get(param)
         undo = []
         if skip is not None and param.is_cpu:
@@ -157,4 +177,6 @@ class OnePassOptimizer(SkipsByItself, Optimizer):
 
 
 def _on(device: torch.device, scalar: Tensor | None) -> Tensor | None:
-    return None if scalar is None else scalar.to(device).reshape(())
+    if scalar is None or (scalar.device == device and not scalar.ndim):
+        return scalar
+    return scalar.to(device).reshape(())

@@ -10,14 +10,15 @@ from harness.optim.tables import group_rows
 
 def total_norm(tensors: Iterable[Tensor], divisor: Tensor | None, device: torch.device) -> Tensor:
     """The fp32 L2 norm of `tensors / divisor`. It is finite only if every element is, so it is the overflow check."""
-    batches, rest = group_rows([tensor] for tensor in tensors)
-    counts = [len(batch.chunks) for batch in batches]
+    rows = list(zip(tensors))
+    batches, rest = group_rows(rows)
+    counts = [batch.chunks().size(0) for batch in batches]
     squares = torch.empty(sum(counts) + len(rest), dtype=torch.float32, device=device)
-    *parts, last = squares.split([*counts, len(rest)])
+    *parts, last = squares.split_with_sizes([*counts, len(rest)])
     for batch, part in zip(batches, parts, strict=True):
-        batch.launch("sum_squares", *batch.columns, part, divisor)
+        batch.launch("sum_squares", *batch.tables(), part, divisor)
     if rest:
-        norms = torch.stack([_norm(tensor) for (tensor,) in rest])
+        norms = torch.stack([_norm(*rows[number]) for number in rest])
         torch.square(norms if divisor is None else norms / divisor, out=last)
     return squares.sum().sqrt()
 
@@ -32,19 +33,19 @@ def followed(master: Tensor, weight: Tensor) -> Tensor:
 
 
 def follow_weights(weights: Sequence[Tensor], masters: Sequence[Tensor]) -> None:
-    batches, rest = group_rows(zip(weights, masters, strict=True))
+    batches, rest = group_rows(rows := list(zip(weights, masters, strict=True)))
     for batch in batches:
-        batch.launch("follow_weights", *batch.columns)
-    for weight, master in rest:
+        batch.launch("follow_weights", *batch.tables())
+    for weight, master in map(rows.__getitem__, rest):
         master.copy_(followed(master, weight))
 
 
 def keep_finite(tensors: Sequence[Tensor], backups: Sequence[Tensor], revert: Tensor) -> None:
     """Takes non-finite elements, or all if `revert` is set, from the backups. Then refreshes the backups."""
-    batches, rest = group_rows(zip(tensors, backups, strict=True))
+    batches, rest = group_rows(rows := list(zip(tensors, backups, strict=True)))
     for batch in batches:
-        batch.launch("keep_finite", *batch.columns, revert)
-    for tensor, backup in rest:
+        batch.launch("keep_finite", *batch.tables(), revert)
+    for tensor, backup in map(rows.__getitem__, rest):
         torch.where(tensor.isfinite() & (revert == 0), tensor, backup, out=backup)
         # Through .data, so that a retained autograd graph does not see a change.
         tensor.data.copy_(backup)

@@ -63,7 +63,7 @@ class UpdateRule:
         self.postponed: list[Callable[[], None]] | None = None
         sparse = any(getattr(part, "sparse", False) is True for part in module.modules())
         self.steppers = {optimizer: Stepper(optimizer, device, sparse) for optimizer in optimizers}
-        self._params = list(module.parameters())
+        self._params: list[Tensor] = list(module.parameters())
         self._half = masters.weights if masters else {}
         for param in self._half:
             param.grad_dtype = torch.float32 if accumulate_in_fp32 else None
@@ -76,15 +76,15 @@ class UpdateRule:
         self._norms = [part for part in module.modules() if isinstance(part, RUNNING_NORMS)]
         self._backups = [tensor.clone() for tensor in self._running_statistics()]
         zeros = partial(torch.zeros, (), dtype=torch.float32, device=device)
-        self._skipped, self._bad_losses, self._earlier_overflow = zeros(), zeros(), zeros()
+        self._skipped, self._bad_losses, self._ignored = zeros(), zeros(), zeros()
+        # Noted after each backward pass, because the user's own clipping may then turn infinities into numbers.
+        self._overflowed = {optimizer: zeros() for optimizer in optimizers}
         self._streaks = {optimizer: zeros() for optimizer in optimizers}
         self._grad_norms = {optimizer: zeros() for optimizer in optimizers}
         self._checks: dict[Optimizer, _Check] = {}
 
     def backward(self, loss: Tensor, run: Callable[[Tensor], object]) -> None:
         """Has `run` backpropagate the scaled loss. A loss that is not finite leaves no trace in running statistics."""
-        for check in self._checks.values():  # clipping by value may since have hidden an infinity
-            torch.maximum(self._earlier_overflow, check.overflow, out=self._earlier_overflow)
         self._checks.clear()
         if not self.private:
             self._rescale()
@@ -119,9 +119,8 @@ class UpdateRule:
     def step(self, optimizer: Optimizer, **arguments: Any) -> None:
         check = self._check(optimizer)
         del self._checks[optimizer]
-        if not self.private:
-            check.overflow = torch.maximum(check.overflow, self._earlier_overflow)
-            self._earlier_overflow.zero_()
+        if not self.private and self.scaler.scale is not None:
+            check.overflow = torch.maximum(check.overflow, self._overflowed[optimizer])
         self._skipped += check.overflow
         torch.addcmul(check.overflow, self._streaks[optimizer], check.overflow, out=self._streaks[optimizer])
         if self.postponed is None:
@@ -148,16 +147,22 @@ class UpdateRule:
             self._checks[optimizer] = _Check(norm, _not_finite(norm), divisor)
         return self._checks[optimizer]
 
-    def _with_gradients(self) -> list[Tensor]:
-        stepped = (param for optimizer in self.steppers for param in parameters_of(optimizer))
-        return [param for param in dict.fromkeys((*self._params, *stepped)) if param.grad is not None]
+    def _with_gradients(self) -> dict[Optimizer | None, list[Tensor]]:
+        """Each parameter that has a gradient, once, under its first optimizer."""
+        seen: set[int] = set()
+        found: dict[Optimizer | None, list[Tensor]] = {}
+        for owner in (*self.steppers, None):
+            params = parameters_of(owner) if owner else self._params
+            found[owner] = [param for param in params if param.grad is not None and id(param) not in seen]
+            seen.update(map(id, found[owner]))
+        return found
 
     @torch.no_grad()
     def _rescale(self) -> None:
         """Brings gradients from an earlier backward pass into the form that the next one adds to."""
         if self.scaler.scale is None and not self._half:
             return
-        params = self._with_gradients()
+        params = [param for owned in self._with_gradients().values() for param in owned]
         if params and self.scaler.scale is not None:
             multiply_each([stored_values(_grad(param)) for param in params], self.scaler.scale)
         for param in params:
@@ -168,8 +173,10 @@ class UpdateRule:
     def _unscale(self) -> None:
         self._widen()
         if self.scaler.scale is not None:
-            gradients = [stored_values(_grad(param)) for param in self._with_gradients()]
-            unscale_each(gradients, self._earlier_overflow, self.scaler.scale.reciprocal())
+            inverse = self.scaler.scale.reciprocal()
+            for owner, params in self._with_gradients().items():
+                flag = self._overflowed[owner].zero_() if owner else self._ignored
+                unscale_each([stored_values(_grad(param)) for param in params], flag, inverse)
 
     def _widen(self) -> None:
         narrow = {param: param.grad for param in self._half if param.grad is not None and param.grad.itemsize == 2}
@@ -199,7 +206,7 @@ class UpdateRule:
     def bookkeeping(self) -> list[Tensor]:
         """The rule's own tensors that a step changes."""
         scale = [] if self.scaler.scale is None else [self.scaler.scale]
-        counters = [self._skipped, self._bad_losses, self._earlier_overflow, *self._streaks.values()]
+        counters = [self._skipped, self._bad_losses, *self._overflowed.values(), *self._streaks.values()]
         return [*scale, self.scaler.clean_steps, *counters, *self._backups]
 
     def state_dict(self) -> dict[str, Any]:

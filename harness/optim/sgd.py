@@ -6,7 +6,6 @@ from torch import Tensor
 
 from harness.errors import require
 from harness.optim.one_pass import Group, OnePassOptimizer
-from harness.optim.tables import Batch
 
 
 class FusedSGD(OnePassOptimizer):
@@ -22,7 +21,9 @@ class FusedSGD(OnePassOptimizer):
     def _moments(self, group: Group) -> tuple[str, ...]:
         return ("momentum_buffer",) if group["momentum"] else ()
 
-    def _kernel_arguments(self, group: Group, batch: Batch, skip: Tensor | None) -> tuple[str, tuple, Tensor | None]:
+    def _kernel_arguments(
+        self, group: Group, params: list[Tensor], skip: Tensor | None
+    ) -> tuple[str, tuple, Tensor | None]:
         rule = "sgd" if not group["momentum"] else "nesterov" if group["nesterov"] else "momentum"
         return rule, (float(group["momentum"]),), None
 

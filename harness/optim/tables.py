@@ -1,12 +1,15 @@
 """Describes lists of tensors to the multi-tensor kernels, without waiting for the device."""
 
+import math
 import os
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
+from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -19,6 +22,7 @@ _RECENT_TABLES = 256
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _LAYOUTS = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
 
+_DTYPE = attrgetter("dtype")
 Row = Sequence[Tensor]
 
 _recent: OrderedDict[tuple, Tensor] = OrderedDict()
@@ -32,6 +36,7 @@ def has_kernels(device: torch.device) -> bool:
     return runnable and find_spec("triton") is not None
 
 
+@cache
 def kernels() -> Any:
     return import_module("harness.optim.kernels")
 
@@ -47,49 +52,50 @@ def same_layout(row: Row) -> bool:
     return any(all(tensor.is_contiguous(memory_format=layout) for tensor in row) for layout in _LAYOUTS[1:])
 
 
-def group_rows(rows: Iterable[Row]) -> tuple[list["Batch"], list[Row]]:
-    """Sorts rows into those that one launch can serve, and those left to torch operations."""
+def group_rows(rows: Sequence[Row]) -> tuple[list["Batch"], list[int]]:
+    """Sorts rows into batches that one launch can serve, and the numbers of those left to torch operations."""
     alike = defaultdict(list)
     rest = []
-    for row in rows:
-        first = row[0]
-        if first.dtype in _DTYPES and has_kernels(first.device) and first.numel() and same_layout(row):
-            alike[first.device, *[tensor.dtype for tensor in row]].append(row)
+    for number, row in enumerate(rows):
+        kind = (row[0].device, *map(_DTYPE, row))
+        if kind[1] in _DTYPES and has_kernels(kind[0]) and row[0].numel() and same_layout(row):
+            alike[kind].append(number)
         else:
-            rest.append(row)
-    return [Batch(members) for members in alike.values()], rest
+            rest.append(number)
+    return [Batch(rows, members) for members in alike.values()], rest
 
 
 class Batch:
-    """Rows of equally shaped tensors, such as (weight, gradient, moment), with one dtype per column."""
+    """Rows of equally shaped tensors, such as (weight, gradient, moment), with one dtype per column.
 
-    def __init__(self, rows: list[Row]) -> None:
-        self.rows = rows
-        self.device = rows[0][0].device
-        addresses = [tuple(map(Tensor.data_ptr, column)) for column in zip(*rows, strict=True)]
-        self.columns = [address_table(column, self.device) for column in addresses]
-        self.chunks = _chunk_table(tuple(row[0].numel() for row in rows), self.device)
-        self.aligned = not any(address % 16 for column in addresses for address in column)
+    It holds addresses only, so it keeps no tensor alive.
+    """
 
-    def dtype(self, column: int) -> Any:
-        return getattr(kernels().tl, str(self.rows[0][column].dtype).removeprefix("torch."))
+    def __init__(self, rows: Sequence[Row], members: list[int]) -> None:
+        self.members = members
+        columns = list(zip(*map(rows.__getitem__, members), strict=True))
+        self.device = columns[0][0].device
+        self.dtypes = [getattr(kernels().tl, str(column[0].dtype).removeprefix("torch.")) for column in columns]
+        self.addresses = [tuple(map(Tensor.data_ptr, column)) for column in columns]
+        self.sizes = tuple(map(Tensor.numel, columns[0]))
+
+    def tables(self) -> list[Tensor]:
+        return [address_table(column, self.device) for column in self.addresses]
+
+    def chunks(self) -> Tensor:
+        return _chunk_table(self.sizes, self.device)
 
     def launch(self, kernel: str, *arguments: object, **constants: object) -> None:
+        chunks, aligned = self.chunks(), math.gcd(*chain(*self.addresses)) % 16 == 0
+        constants |= {"DTYPE": self.dtypes[0], "ALIGNED": aligned, "BLOCK": BLOCK, "num_warps": WARPS}
         with on_device(self.device):
-            getattr(kernels(), kernel)[(len(self.chunks),)](
-                self.chunks,
-                *arguments,
-                DTYPE=self.dtype(0),
-                ALIGNED=self.aligned,
-                BLOCK=BLOCK,
-                num_warps=WARPS,
-                **constants,
-            )
+            getattr(kernels(), kernel)[(chunks.size(0),)](chunks, *arguments, **constants)
 
 
 def on_device(device: torch.device) -> AbstractContextManager:
     """Triton launches on the current device, whichever its arguments are on."""
-    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+    elsewhere = device.type == "cuda" and device.index != torch.cuda.current_device()
+    return torch.cuda.device(device) if elsewhere else nullcontext()
 
 
 def address_table(addresses: tuple[int, ...], device: torch.device) -> Tensor:

@@ -17,12 +17,11 @@ from harness.run.resume import Origin
 
 
 def build_data(
-    config: Config, arguments: dict[str, dict[str, Any]], origin: Origin, channels_last: bool
+    config: Config, arguments: dict[str, dict[str, Any]], origin: Origin, needs: Needs
 ) -> LightningDataModule | None:
     choice = config.data_choice
     if choice is None or not choice.built_in:
         return choice.kind(**arguments["data"]) if choice else None
-    needs = Needs(dtype=getattr(torch, config.mode.weights), channels_last=channels_last, seed=config.seed)
     if config.model_choice.built_in:
         network = find_network(config.model_choice.name)
         needs = replace(

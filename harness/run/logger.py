@@ -6,6 +6,7 @@ from typing import Any
 
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_only
+from tensorboard.compat.proto.summary_pb2 import Summary
 
 _HEADLINE = ("loss", "acc", "time/step_ms", "time/samples_per_s", "peak_mib", "numerics/skipped_steps")
 
@@ -42,10 +43,12 @@ class RunLogger(TensorBoardLogger):
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
-        for tag, value in metrics.items():
-            if self._writer and (tag not in self.steps or self.steps[tag] != step):
-                self._writer.add_scalar(tag, value, step)
-            self.latest[tag], self.steps[tag] = float(value), step
+        values = {tag: float(value) for tag, value in metrics.items()}
+        fresh = [Summary.Value(tag=tag, simple_value=values[tag]) for tag in values if self.steps.get(tag, -1) != step]
+        if self._writer and fresh:  # as one event, since writing each takes Python time from the training loop
+            self._writer.file_writer.add_summary(Summary(value=fresh), step)
+        self.latest |= values
+        self.steps |= dict.fromkeys(values, step)
 
     def log_hyperparams(self, *args: Any, **kwargs: Any) -> None:
         """Left to `close`, when the metrics to show beside them are known."""

@@ -19,6 +19,7 @@ _NOISE = (
     r"Total length of `list` across ranks is zero",
     r"You defined a `validation_step` but have no `val_dataloader`",
     r"You passed in a `val_dataloader` but have no `validation_step`",
+    r"You have overridden `\w+_batch_transfer` in `LightningModule` but have passed in",
     r"Using `DistributedSampler` with the dataloaders",
     r"Precision .* is not supported by the model summary",
 )

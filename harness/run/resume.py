@@ -100,7 +100,7 @@ class Continuation(Callback):
             not checkpoint or {"loops", "optimizer_states"} <= checkpoint.keys(),
             "This checkpoint holds weights only, so training cannot continue from it.",
         )
-        self.position = checkpoint and Position.of(checkpoint)
+        self.position = Position.of(checkpoint) if checkpoint else None
         self._random_states = checkpoint.get("random_states", []) if checkpoint else []
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:

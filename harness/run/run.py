@@ -90,7 +90,7 @@ class Run:
         ]
         self.trainer = build_trainer(given, callbacks, [self.precision, self.files], self.logger)
         self.speed.choose(self.trainer, users)
-        self.data = build_data(config, arguments, self.origin, self.speed.channels_last)
+        self.data = build_data(config, arguments, self.origin, self.speed.needs())
         if isinstance(self.data, ImageData):
             check_splits(config, self.data, self.trainer)
         self.module = build_module(config, arguments["model"], self.data)

@@ -11,13 +11,14 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 import harness
 from harness.callbacks import nvml
+from harness.data.module import Needs
 from harness.errors import require
-from harness.internals.pytorch import compiled_graphs
+from harness.internals.overhead import skip_batch_transfer, trim_loop
 from harness.internals.trainer import intercept_step
 from harness.notices import notice
 from harness.precision.plugin import ModePrecision
 from harness.run.config import Config
-from harness.speed.compilation import compile_module, use_channels_last
+from harness.speed.compilation import Compiled, compile_module, use_channels_last
 from harness.speed.graph import GraphedStep
 
 _HOOKS_IN_STEP = ("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step")
@@ -30,7 +31,7 @@ class Speed(Callback):
         self.config, self.precision = config, precision
         self.graphed: GraphedStep | None = None
         self.use_graph = self.use_compile = self.channels_last = False
-        self._compiled_before = 0
+        self._compiled: list[Compiled] = []
 
     def choose(self, trainer: Trainer, users_callbacks: Sequence[Callback]) -> None:
         settings, self.device = self.config.settings, trainer.strategy.root_device
@@ -66,6 +67,18 @@ class Speed(Callback):
                     return f"a replay would not call {type(callback).__name__}.{hook} (--cuda_graph true insists)"
         return None
 
+    def needs(self) -> Needs:
+        """The form of batch that saves the most work, for the harness's own data."""
+        precision = self.precision
+        # A built-in network starts with a convolution, for which autocast would narrow the images anyway.
+        dtype = precision.compute_dtype if precision.private else precision.weights_dtype
+        return Needs(dtype=dtype, channels_last=self.channels_last, seed=self.config.seed, in_place=self._in_place)
+
+    @property
+    def _in_place(self) -> bool:
+        data = self.config.data_choice
+        return self.precision.private and data is not None and data.built_in
+
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if self.channels_last:
             found = use_channels_last(pl_module)
@@ -75,9 +88,12 @@ class Speed(Callback):
             )
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        own = [each for each in trainer.callbacks if type(each).__module__.startswith("harness.")]  # type: ignore[attr-defined]
+        trim_loop(trainer, own)
+        if self._in_place:
+            skip_batch_transfer(trainer)
         if self.use_compile:
-            self._compiled_before = compiled_graphs()
-            compile_module(pl_module)
+            self._compiled = compile_module(pl_module)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.use_graph:
@@ -86,13 +102,13 @@ class Speed(Callback):
                 "--cuda_graph cannot apply: a replay would not run the scheduler that this module steps by itself.",
             )
             insist = self.config.settings.cuda_graph is True
-            self.graphed = GraphedStep(trainer, self.precision.rule, not self.precision.private, insist)
+            self.graphed = GraphedStep(trainer, self.precision.rule, not self.precision.private, insist, self._in_place)
             intercept_step(trainer, self.graphed)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.graphed:
             self.graphed.release()
-        if self.use_compile and compiled_graphs() == self._compiled_before:
+        if self.use_compile and not any(each.ran_compiled for each in self._compiled):
             notice("Nothing was compiled: the training step calls no submodule that torch.compile can trace.")
 
     @contextmanager
@@ -126,7 +142,7 @@ class Speed(Callback):
                 "matmul": on_gpu and torch.backends.cuda.matmul.allow_tf32,
             },
             "cuda_graph": bool(self.graphed and self.graphed.enabled and self.graphed.replays),
-            "compile": self.use_compile and compiled_graphs() > self._compiled_before,
+            "compile": any(each.ran_compiled for each in self._compiled),
             "channels_last": self.channels_last,
             "cudnn_benchmark": on_gpu and torch.backends.cudnn.benchmark,
             "emulated": self.config.mode.half and self.device.type == "cpu",

@@ -1,6 +1,5 @@
 """`torch.compile` and channels-last, applied so that a module's class and `state_dict` stay as they are."""
 
-import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,7 +8,6 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from harness.errors import require
-from harness.files import cache_folder
 from harness.internals.pytorch import allow_compilations
 
 
@@ -21,19 +19,18 @@ def use_channels_last(module: nn.Module) -> bool:
     return bool(weights)
 
 
-def compile_module(module: LightningModule) -> None:
+def compile_module(module: LightningModule) -> list["Compiled"]:
     """Compiles the methods named in `compiled_methods`, or else each child that has parameters.
 
     `training_step` itself stays in Python, so `self.log`, metrics and manual optimization work as written.
     """
-    # torch's default is the temporary folder, which does not outlive a reboot.
-    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_folder() / "compiled"))
     targets: list[tuple[nn.Module, str]] = [(module, name) for name in getattr(module, "compiled_methods", ())]
     targets = targets or [(child, "forward") for child in _trainable_children(module)]
     require(targets, "--compile needs a submodule with parameters, and this module has none.")
     allow_compilations(8 * len(targets))  # they share the code of `call` below, and so one limit
     for owner, name in targets:
-        setattr(owner, name, _CompiledInTraining(getattr(owner, name), module))
+        setattr(owner, name, Compiled(getattr(owner, name), module))
+    return [getattr(owner, name) for owner, name in targets]
 
 
 def _trainable_children(module: nn.Module) -> Iterator[nn.Module]:
@@ -44,16 +41,17 @@ def _trainable_children(module: nn.Module) -> Iterator[nn.Module]:
             yield child
 
 
-class _CompiledInTraining:
+class Compiled:
     """Evaluation and an epoch's short last batch run eagerly: compiling them too costs more than it saves."""
 
     def __init__(self, function: Callable[..., Any], module: LightningModule) -> None:
         # torch skips its own modules' code unless a function of ours calls it.
         def call(*args: Any, **kwargs: Any) -> Any:
-            return function(*args, **kwargs)
+            return torch.compiler.is_compiling(), function(*args, **kwargs)
 
         self.eager, self.compiled, self.module = function, torch.compile(call), module
         self.sizes: set[int] = set()
+        self.ran_compiled = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():  # one target calls another
@@ -63,4 +61,6 @@ class _CompiledInTraining:
         if not trainer.training or (trainer.is_last_batch and self.sizes and size not in self.sizes):
             return self.eager(*args, **kwargs)
         self.sizes.add(size)
-        return self.compiled(*args, **kwargs)
+        traced, result = self.compiled(*args, **kwargs)
+        self.ran_compiled |= traced
+        return result

@@ -44,7 +44,7 @@ class _Variant:
     captured: _Graph | None = None
     current: bool = False
     checked: bool = False
-    metric_results: dict[object, Any] = field(default_factory=dict)
+    metric_results: dict[int, Any] = field(default_factory=dict)
 
 
 class GraphedStep:
@@ -55,11 +55,12 @@ class GraphedStep:
     Args:
         guarded: The step holds a user's code. Check each graph against an eager step, and capture anew every epoch.
         insist: Stop if graphs cannot serve, instead of going on eagerly with a notice.
+        owns_batches: A batch may be kept as the graph's input, instead of being copied.
     """
 
-    def __init__(self, trainer: Trainer, rule: UpdateRule, guarded: bool, insist: bool) -> None:
+    def __init__(self, trainer: Trainer, rule: UpdateRule, guarded: bool, insist: bool, owns_batches: bool) -> None:
         self.trainer, self.module, self.rule = trainer, trainer.lightning_module, rule
-        self.guarded, self.insist = guarded, insist
+        self.guarded, self.insist, self.owns_batches = guarded, insist, owns_batches
         self.replays = 0
         self.enabled = True
         # An optimizer that cannot be captured runs eagerly, after the replay.
@@ -172,7 +173,8 @@ class GraphedStep:
         rule, recording, graph = self.rule, Recording(self.module), torch.cuda.CUDAGraph()
         if first and self._ends_with_update:
             self.module.zero_grad()
-        static, earlier_gradients = snapshot(batch), [param.grad for param in self._params]
+        static = batch if self.owns_batches else snapshot(batch)
+        earlier_gradients = [param.grad for param in self._params]
         for stepper in rule.steppers.values():
             stepper.publish_learning_rates()
         before, steps_before = guards.host_state(rule), self.trainer.global_step
@@ -198,7 +200,7 @@ class GraphedStep:
 
     def _replay(self, graph: _Graph, inputs: list[Any]) -> None:
         for static, value in zip(graph.inputs, inputs, strict=True):
-            if isinstance(static, Tensor):
+            if static is not value and isinstance(static, Tensor):
                 static.copy_(value)
         for stepper in self.rule.steppers.values():
             stepper.publish_learning_rates()

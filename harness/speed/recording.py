@@ -35,8 +35,8 @@ class Recording:
         self.module = module
         self.logs: list[_Call] = []
         self.updates: list[_Call] = []
-        # What each metric's forward returned in an eager step, to know the form of its stand-in.
-        self.results: dict[object, Any] = {}
+        # What each metric's forward returned in an eager step, by id, since a metric's hash moves with its state.
+        self.results: dict[int, Any] = {}
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -47,14 +47,14 @@ class Recording:
             call.function(*call.args, **call.kwargs)
 
         def forward(metric: object, call: _Call) -> Any:
-            self.results[metric] = call.function(*call.args, **call.kwargs)
-            return self.results[metric]
+            self.results[id(metric)] = call.function(*call.args, **call.kwargs)
+            return self.results[id(metric)]
 
         with self._diverted(log, forward, ("forward",)):
             yield
 
     @contextmanager
-    def holding(self, results: dict[object, Any]) -> Iterator[None]:
+    def holding(self, results: dict[int, Any]) -> Iterator[None]:
         """Holds the calls back. Metrics wait for the device and keep Python state, so they stay out of the graph."""
 
         def update(metric: object, call: _Call) -> Any:
@@ -62,7 +62,7 @@ class Recording:
             if call.function.__name__ != "update":
                 # NaN until the call is made, so the replay check notices arithmetic on it inside the step.
                 blank = partial(torch.full_like, fill_value=torch.nan, dtype=torch.float32)
-                call.result = apply_to_collection(results.get(metric), Tensor, blank)
+                call.result = apply_to_collection(results.get(id(metric)), Tensor, blank)
             self.updates.append(call)
             return call.result
 
