@@ -52,11 +52,10 @@ class Clock(Callback):
         return 1000 * statistics.median(b - a for a, b in zip(self.marks, self.marks[1:], strict=False)) / self.steps
 
 
-def clean_slate() -> dict[str, float]:
-    """Frees what earlier contenders held, and returns what is left, in MiB."""
+def clean_slate() -> None:
+    """Frees what earlier contenders held."""
     gc.collect()
     torch.cuda.empty_cache()
-    return {"allocated": torch.cuda.memory_allocated() / 2**20, "reserved": torch.cuda.memory_reserved() / 2**20}
 
 
 def markdown(headers: list[str], rows: list[list[str]]) -> str:

@@ -60,10 +60,10 @@ def main() -> None:
         clock, losses = Clock(20, 100), Losses()
         if flags is None:
             L.seed_everything(0, verbose=False)
-            stock_lightning(ResNet(), None, "16-mixed", clock, losses, benchmark=True)
+            stock_lightning(ResNet(), None, "16-mixed", clock, losses)
             stock_ms = clock.step_ms
         else:
-            options = {"model": f"{__file__}:ResNet", "precision": "16-mixed", "trainer.benchmark": True, **flags}
+            options = {"model": f"{__file__}:ResNet", "precision": "16-mixed", **flags}
             Run("fit", [*options.items(), ("trainer.max_steps", clock.total)], [clock, losses]).execute()
         means = torch.stack(losses.values).view(-1, _STRETCH).mean(dim=1)[[0, 1, 3, 7, 15]]
         name = "fit " + " ".join(f"--{flag} true" for flag in flags) if flags else "Stock Trainer"

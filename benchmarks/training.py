@@ -4,12 +4,15 @@ python -m benchmarks.training --data CIFAR_FOLDER
 """
 
 import argparse
-import json
+import contextlib
 import multiprocessing
+import multiprocessing.forkserver
 import os
 import tempfile
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +47,7 @@ WORKLOADS = {
     "torchvision:vgg16_bn": Workload(60, False, 32, 8),
 }
 COMPILED = ("hand-tuned", "fit 16-master compiled", "fit 16-mixed compiled")
+REHEARSED = ("stock 16-mixed", *COMPILED)
 CONTENDERS = ("stock 16-mixed", "stock 32", "script", "graph", "fit 16-mixed", *COMPILED, "bare 16-mixed compiled")
 
 
@@ -75,33 +79,36 @@ def time_fit(model: str, data: str, contender: str, clock: Clock) -> dict[str, f
     return {tag: value - resident for tag, value in summary["metrics"].items() if tag.endswith("peak_mib")}
 
 
-def measure(model: str, data: str, contenders: tuple[str, ...], rehearsal: bool = False) -> dict[str, Any]:
-    """One workload in one process, so that all contenders get the same choices from cuDNN's autotuning."""
+def contend(model: str, data: str, contender: str, clock: Clock) -> dict[str, float]:
+    """Trains for the clock's steps, and returns the memory tags."""
     quieten()
-    multiprocessing.set_start_method(None, force=True)
-    torch.backends.cudnn.benchmark = not rehearsal
+    torch.backends.cudnn.benchmark = True
+    return (time_fit if contender.startswith(("fit", "bare")) else time_peer)(model, data, contender, clock)
+
+
+def rehearse(model: str, data: str, contender: str) -> dict[str, float]:
+    """A few steps in a fresh process, which fills the compile cache and gives peaks that nothing else is part of."""
+    memory = contend(model, data, contender, Clock(5, 1))
+    return {kind: memory[tag] for kind in ("allocated", "reserved") if (tag := f"memory/{kind}_peak_mib") in memory}
+
+
+def measure(model: str, data: str, contenders: list[str]) -> dict[str, Any]:
+    """One workload in one process, so that all contenders get the same choices from cuDNN's autotuning."""
     workload, spec = WORKLOADS[model], find_network(model)
-    results: dict[str, Any] = {"machine": machine()}
+    with torch.device("meta"), FlopCounterMode(display=False) as counter:
+        logits = spec.build(spec.synthetic_classes)(torch.empty(workload.batch_size, *spec.input_shape))
+        cross_entropy(logits, torch.zeros(len(logits), dtype=torch.long)).backward()
+    ceiling = matmul_tflops(torch.device("cuda"), torch.float16, tf32=False)
+    times = {"floor": counter.get_total_flops() / ceiling / 1e9}
+    print(f"{model}, floor: {times['floor']:.3f} ms at {ceiling:.0f} TFLOP/s", flush=True)
     for contender in contenders:
-        before = clean_slate()
+        clean_slate()
         slow = contender.startswith(("stock", "script"))
         clock = Clock(10, workload.slow_steps) if slow else Clock(workload.fast_steps + 10, workload.fast_steps)
-        clock = Clock(5, 1) if rehearsal else clock
-        if contender.startswith(("fit", "bare")):
-            memory = time_fit(model, data, contender, clock)
-        else:
-            memory = time_peer(model, data, contender, clock)
-        peaks = {kind: memory[tag] - before[kind] for kind in before if (tag := f"memory/{kind}_peak_mib") in memory}
-        results[contender] = {"ms": clock.step_ms, **peaks}
-        if not rehearsal:
-            print(f"{model}, {contender}: {results[contender]}", flush=True)
-    if not rehearsal:
-        with torch.device("meta"), FlopCounterMode(display=False) as counter:
-            logits = spec.build(spec.synthetic_classes)(torch.empty(workload.batch_size, *spec.input_shape))
-            cross_entropy(logits, torch.zeros(len(logits), dtype=torch.long)).backward()
-        results["ceiling_tflops"] = matmul_tflops(torch.device("cuda"), torch.float16, tf32=False)
-        results["floor"] = {"ms": counter.get_total_flops() / results["ceiling_tflops"] / 1e9}
-    return results
+        contend(model, data, contender, clock)
+        times[contender] = clock.step_ms
+        print(f"{model}, {contender}: {clock.step_ms:.3f} ms", flush=True)
+    return {"machine": machine(), "ceiling_tflops": ceiling, "ms": times}
 
 
 def time_peer(model: str, data: str, contender: str, clock: Clock) -> dict[str, float]:
@@ -125,28 +132,32 @@ def time_peer(model: str, data: str, contender: str, clock: Clock) -> dict[str, 
 
 
 def report(results: dict[str, dict[str, Any]]) -> str:
-    def table(title: str, lines: dict[str, Any]) -> str:
-        rows = []
-        for name, text in lines.items():
-            rows.append([name, *(_or_blank(text, result) for result in results.values())])
-        return markdown([title, *results], rows)
+    def table(title: str, lines: dict[str, Callable[[dict[str, Any]], str]]) -> str:
+        rows = [[name, *(_or_blank(text, result) for result in results.values())] for name, text in lines.items()]
+        return markdown([title, *results], [row for row in rows if any(row[1:])])
 
-    def ratio(ours: str, theirs: str) -> Any:
-        return lambda result: f"{result[ours]['ms'] / result[theirs]['ms']:.2f}"
+    def time(name: str, result: dict[str, Any]) -> str:
+        return f"{result['ms'][name]:.3f}"
 
-    times = {name: lambda result, name=name: f"{result[name]['ms']:.3f}" for name in (*CONTENDERS, "floor")}
+    def ratio(ours: str, theirs: str, result: dict[str, Any]) -> str:
+        return f"{result['ms'][ours] / result['ms'][theirs]:.2f}"
+
+    def peaks(name: str, result: dict[str, Any]) -> str:
+        return "{allocated:,.0f} / {reserved:,.0f}".format(**result["mib"][name])
+
     pairs = [("fit 16-mixed", "graph"), *((name, "hand-tuned") for name in COMPILED[1:]), (COMPILED[2], CONTENDERS[-1])]
-    memory = {
-        name: lambda result, name=name: "{allocated:,.0f} / {reserved:,.0f}".format(**result[name])
-        for name in ("stock 16-mixed", "fit 16-mixed", *COMPILED[1:])
-    }
     first = next(iter(results.values()))
-    tables = [table("ms a step", times), table("Ratio", {f"{a} / {b}": ratio(a, b) for a, b in pairs})]
-    tables.append(table("Peak MiB, allocated / reserved", memory))
-    return "\n\n".join([f"{first['machine']}; fp16 ceiling {first['ceiling_tflops']:.0f} TFLOP/s", *tables])
+    return "\n\n".join(
+        [
+            f"{first['machine']}; fp16 ceiling {first['ceiling_tflops']:.0f} TFLOP/s",
+            table("ms a step", {name: partial(time, name) for name in (*CONTENDERS, "floor")}),
+            table("Ratio", {f"{ours} / {theirs}": partial(ratio, ours, theirs) for ours, theirs in pairs}),
+            table("Peak MiB, allocated / reserved", {name: partial(peaks, name) for name in REHEARSED}),
+        ]
+    )
 
 
-def _or_blank(text: Any, result: dict[str, Any]) -> str:
+def _or_blank(text: Callable[[dict[str, Any]], str], result: dict[str, Any]) -> str:
     try:
         return text(result)
     except KeyError:
@@ -158,36 +169,31 @@ def main() -> None:
     parser.add_argument("--data", required=True, type=Path, help="CIFAR-10 as a folder of images.")
     parser.add_argument("--workloads", nargs="+", default=list(WORKLOADS), choices=WORKLOADS)
     parser.add_argument("--contenders", nargs="+", default=CONTENDERS, choices=CONTENDERS)
-    parser.add_argument("--json", type=Path, help="Also save the figures here.")
-    parser.add_argument("--rehearse", choices=("first", "only", "no"), default="first", help="Fill the compile cache.")
+    parser.add_argument("--only", choices=("memory", "time"), help="Measuring memory also fills the compile cache.")
     given = parser.parse_args()
-    data, saved = str(given.data.resolve()), given.json and given.json.resolve()
+    data, compiled = str(given.data.resolve()), cache_folder() / "benchmark"
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(compiled)
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["benchmarks.training", "torch._dynamo", "torch.utils.tensorboard"])
-    results = {}
-    with tempfile.TemporaryDirectory() as scratch:
-        os.chdir(scratch)
-        compiled = cache_folder() / "benchmark"
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(compiled)
+    multiprocessing.forkserver.ensure_running()  # from here, where it can import the benchmarks
+    results: dict[str, dict[str, Any]] = {model: {"mib": {}} for model in given.workloads}
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         assert ImageData(data).dataset  # decoded once, for all
-        # Compile side by side, to save minutes. What was tuned while sharing the GPU is then dropped.
-        jobs = [
-            (model, data, (name,), True) for model in given.workloads for name in COMPILED if name in given.contenders
-        ]
-        jobs = [] if given.rehearse == "no" else jobs
-        with ProcessPoolExecutor(max(1, len(jobs)), context) as pool:
-            for future in [pool.submit(measure, *job) for job in jobs]:
-                future.result()
+        jobs = [(model, name) for model in results for name in REHEARSED if name in given.contenders]
+        with ProcessPoolExecutor(max(1, (os.cpu_count() or 1) - 1), context, max_tasks_per_child=1) as pool:
+            futures = {job: pool.submit(rehearse, job[0], data, job[1]) for job in jobs if given.only != "time"}
+            for (model, name), future in futures.items():
+                results[model]["mib"][name] = future.result()
+                print(f"{model}, {name}: {future.result()}", flush=True)
+        # Those ran side by side to save minutes, so kernels that they tuned are tuned again.
         for choice in compiled.rglob("*.best_config"):
             choice.unlink()
-        if given.rehearse == "only":
+        if given.only == "memory":
             return
-        for model in given.workloads:
-            contenders = tuple(name for name in given.contenders if model == "vgg16" or not name.startswith("bare"))
+        for model in results:
+            contenders = [name for name in given.contenders if model == "vgg16" or not name.startswith("bare")]
             with ProcessPoolExecutor(1, context) as pool:
-                results[model] = pool.submit(measure, model, data, contenders).result()
-            if saved:
-                saved.write_text(json.dumps(results, indent=1))
+                results[model] |= pool.submit(measure, model, data, contenders).result()
     print(report(results))
 
 

@@ -5,9 +5,9 @@ test_after_fit: true
 model:
   class_path: vgg16
   init_args:
-    lr: 0.05
+    lr: 0.1
     nesterov: true
-    weight_decay: 4.0e-3
+    weight_decay: 2.0e-3
     schedule: one_cycle
     label_smoothing: 0.1
     batchnorm_init: uniform
@@ -19,7 +19,10 @@ data:
     std: [0.2470, 0.2435, 0.2616]
     flip: true
     shift: 2
+    cutout: 8
     drop_last: true
     val_fraction: 0.01
 trainer:
-  max_epochs: 22
+  max_epochs: 26
+  # Autotuning would take longer than it saves in so short a run.
+  benchmark: false

@@ -159,4 +159,4 @@ def test_a_graphed_run_resumes_within_rounding(case):
 @pytest.mark.real_data
 def test_the_recipe_learns_cifar10():
     done = run(f"fit --config vgg16_cifar10 --data {os.environ['HARNESS_TEST_CIFAR']}", device="cuda")
-    assert done.summary["metrics"]["test/acc"] > 0.885
+    assert done.summary["metrics"]["test/acc"] > 0.89

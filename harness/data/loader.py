@@ -1,7 +1,8 @@
 """Batches of one split, made on the training device."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
@@ -10,6 +11,8 @@ from torch import Tensor
 from harness.data.augment import BatchMaker
 from harness.data.decoding import decode
 from harness.data.samples import Split
+
+_PLANNER = ThreadPoolExecutor(1)
 
 
 @dataclass
@@ -31,6 +34,7 @@ class ImageLoader:
     seed: int = 0
     position: Callable[[], tuple[int, int]] | None = None
     drop_last: bool = False
+    _ahead: dict[int | None, Future[Tensor]] = field(default_factory=dict, init=False)
 
     @cached_property
     def _count(self) -> int:
@@ -48,14 +52,21 @@ class ImageLoader:
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
         # A generator, so the position is read at the first batch, when a resumed Trainer has been put in place.
         epoch, done = self.position() if self.position else (None, 0)
-        plan = self.maker.augmentation.plan(self.split, None if epoch is None else (self.seed, epoch))
-        plan = plan[self.rank :: self.world_size][done * self.batch_size : self._count].contiguous()
+        plan = (self._ahead.pop(epoch).result() if epoch in self._ahead else self._plan(epoch))[
+            done * self.batch_size :
+        ]
         if self.pixels is None:
             yield from self._streamed(plan)
             return
         plan = self._to_device(plan)
+        if epoch is not None and plan.is_cuda:  # shuffling takes as long as dozens of graphed steps
+            self._ahead = {epoch + 1: _PLANNER.submit(self._plan, epoch + 1)}
         for first in range(0, len(plan), self.batch_size):
             yield self.maker(self.pixels, plan, first, min(self.batch_size, len(plan) - first))
+
+    def _plan(self, epoch: int | None) -> Tensor:
+        plan = self.maker.augmentation.plan(self.split, None if epoch is None else (self.seed, epoch))
+        return plan[self.rank :: self.world_size][: self._count].contiguous()
 
     def _streamed(self, plan: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         batches = plan[:, 0].clone().split(self.batch_size)

@@ -71,7 +71,7 @@ class Speed(Callback):
         """The form of batch that saves the most work, for the harness's own data."""
         precision = self.precision
         # A built-in network starts with a convolution, for which autocast would narrow the images anyway.
-        dtype = precision.compute_dtype if precision.private else precision.weights_dtype
+        dtype = precision.compute_dtype if precision.private and not precision.keep_fp32 else precision.weights_dtype
         return Needs(dtype=dtype, channels_last=self.channels_last, seed=self.config.seed, in_place=self._in_place)
 
     @property
