@@ -70,6 +70,6 @@ def _inert(cell: object) -> object:
 
 
 def check_format(path: object, found: object, newest: int) -> None:
-    require(type(found) is int and found >= 1, f"{path} gives its format as {found!r}; expected a version number.")
-    assert isinstance(found, int)
-    require(found <= newest, f"{path} has format {found}, but this release reads up to {newest}. Upgrade harness.")
+    version = int(str(found)) if str(found).isdecimal() else 0
+    require(version >= 1, f"{path} gives its format as {found!r}; expected a whole number such as {newest}.")
+    require(version <= newest, f"{path} has format {version}, but this release reads up to {newest}. Upgrade harness.")

@@ -51,24 +51,18 @@ def test_the_bare_command_learns_in_a_folder_with_the_users_own_names():
     assert "tensorboard --logdir lightning_logs" in output and "emulated" in output and "ms a step" in output
     assert not re.search("warning|tip:|note:", output, re.IGNORECASE), output
     result = summary()
-    assert (result["format"], result["status"], result["precision"], result["steps"]) == (
-        1,
-        "finished",
-        "16-mixed",
-        150,
-    )
+    assert [result[key] for key in ("format", "status", "precision", "steps")] == [1, "finished", "16-mixed", 150]
     assert result["metrics"]["val/acc"] > 0.8
-    for (
-        tag
-    ) in "train/loss val/loss val/acc time/step_ms time/data_wait_ms time/samples_per_s memory/host_rss_mib".split():  # noqa: SIM905
+    timings = ("time/step_ms", "time/data_wait_ms", "time/samples_per_s")
+    for tag in ("train/loss", "val/loss", "val/acc", "memory/host_rss_mib", *timings):
         assert curve(tag)[-1][1] == pytest.approx(result["metrics"][tag], rel=0.5)
     assert {"numerics/loss_scale", "numerics/skipped_steps", "numerics/grad_norm"} <= result["metrics"].keys()
     assert "memory/allocated_peak_mib" not in result["metrics"]
     shown = EventAccumulator(str(RUN)).Reload().PluginTagToContent("hparams")
     experiment = metadata.parse_experiment_plugin_data(shown[metadata.EXPERIMENT_TAG])
-    assert (
-        {"val/acc", "time/step_ms"} <= {info.name.tag for info in experiment.metric_infos} <= result["metrics"].keys()
-    )
+    tags = [info.name.tag for info in experiment.metric_infos]
+    assert tags[:2] == ["val/acc", "time/step_ms"] and set(tags) <= result["metrics"].keys()
+    assert "precision" in [info.name for info in experiment.hparam_infos if info.differs]
 
 
 @pytest.mark.parametrize(
@@ -131,6 +125,7 @@ CLEAN = "precision: bf16-mixed\nlr: 0.001\nbatch_size: 10\ntrainer:\n  max_steps
     [
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
+        f"format: '1'\n{CLEAN}".encode(),
         CLEAN.replace("0.001", "1e-3").replace("bf16-mixed", "BF16-Mixed").replace(" 10", " 010").encode(),
         b"fit:\n  trainer: {precision: bf16, max_steps: 3}\n  model: {init_args: {lr: 1e-3}}\n  data.batch_size: '10'",
     ],
@@ -171,6 +166,8 @@ def test_later_options_win_and_a_saved_config_asks_for_the_same_run(capsys):
         ("fit --config typo.yaml", "Did you mean 'precision'"),
         ("fit --config twice.yaml", "line 2: 'lr' is given twice"),
         ("fit --config tabs.yaml", "line 2.*spaces, not tabs"),
+        ("fit --config no_break.yaml", "line 2.*an ordinary space follows the colon"),
+        ("fit --config blank.yaml", "holds no settings"),
         ("fit --config newer.yaml", "format 2.*Upgrade"),
         ("fit --lr 0,1", "model.lr must be a number, not '0,1'"),
         ("fit --lr -1", "positive"),
@@ -211,6 +208,8 @@ def test_bad_input_gets_one_line_and_status_2(line, message, capsys):
         "twice": "lr: 1\nlr: 2",
         "tabs": "trainer:\n\tmax_steps: 1",
         "newer": "format: 2",
+        "no_break": "lr:\u00a00.1\nprecision: 16",
+        "blank": "",
     }
     for name, text in configs.items():
         Path(f"{name}.yaml").write_text(text)

@@ -1,5 +1,6 @@
 """The entry point: a table of commands, and errors turned into a message and an exit status."""
 
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -39,6 +40,8 @@ def overview() -> str:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     command, *rest = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a finished run must not fail over a character
     if command in ("-h", "--help", "--version"):
         print(harness.__version__ if command == "--version" else overview())
         return 0

@@ -52,9 +52,8 @@ class ImageLoader:
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
         # A generator, so the position is read at the first batch, when a resumed Trainer has been put in place.
         epoch, done = self.position() if self.position else (None, 0)
-        plan = (self._ahead.pop(epoch).result() if epoch in self._ahead else self._plan(epoch))[
-            done * self.batch_size :
-        ]
+        whole = self._ahead.pop(epoch).result() if epoch in self._ahead else self._plan(epoch)
+        plan = whole[done * self.batch_size :]
         if self.pixels is None:
             yield from self._streamed(plan)
             return

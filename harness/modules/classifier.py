@@ -141,6 +141,6 @@ class Classifier(QuickHookNames, ManualModule):
 
 
 def _pair(batch: Any) -> tuple[Tensor, Tensor]:
-    if not isinstance(batch, tuple | list) or len(batch) != 2:
-        require(False, "This model takes (inputs, labels) batches. For other data, write a LightningModule.")
+    is_pair = isinstance(batch, tuple | list) and len(batch) == 2
+    require(is_pair, "This model takes (inputs, labels) batches. For other data, write a LightningModule.")
     return batch[0], batch[1]

@@ -1,6 +1,6 @@
 """Finding where a diverged step first produces an infinity or NaN."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning.pytorch import Trainer
 from torch import Tensor
@@ -19,51 +19,65 @@ def first_bad_weight(rule: UpdateRule) -> str | None:
     return next((name for name, weight in weights.items() if not weight.isfinite().all()), None)
 
 
+class _Sighting(NamedTuple):
+    layer: str
+    role: str
+    address: int
+    previous_layer: str
+
+
 def find_culprit(trainer: Trainer, rule: UpdateRule, batch: Any) -> tuple[int, str]:
-    """Repeats the step without its update. Returns how early the fault arises, and a sentence about it."""
-    findings: dict[str, str] = {}
-    previous, arrived = "", None
+    """Returns how early in the step the fault arises, and a sentence about it."""
+    bad_input = not all(tensor.isfinite().all() for tensor in floats(batch))
+    bad_loss = rule.read().bad_losses_in_a_row
+    sightings = _sightings(trainer, rule, batch)
+    forward = [each for each in sightings if not each.role.endswith("grad")]
+    backward = [each for each in sightings if each.role.endswith("grad")]
+    if bad_input:
+        where = f" when it reaches {_named(rule, forward[0])}" if forward and forward[0].role == "input" else ""
+        return 0, f"It starts in the input: the batch holds infinities or NaNs{where}."
+    if forward:
+        first = forward[0]
+        if first.role == "activation":
+            return 1, f"It starts in the forward pass, in the output of {_named(rule, first)}."
+        source = f" from '{first.previous_layer}'" if first.previous_layer else ""
+        return 1, f"It starts in the forward pass, on the way into {_named(rule, first)}{source}."
+    if bad_loss:
+        return 2, "It starts in the forward pass, in the loss: every layer's output is finite."
+    if backward:
+        first, second = backward[0], backward[:2][-1]
+        # A gradient that reaches one layer is seen again as that of the next layer's input, which produced it.
+        if first.role == "activation_grad" and (second.role, second.address) == ("input_grad", first.address):
+            first = second
+        if first.role == "activation_grad":
+            return 3, f"It starts in the backward pass, in the gradient that reaches {_named(rule, first)}."
+        return 3, f"It starts in the backward pass of {_named(rule, first)}."
+    return 4, "Repeating the last batch did not show where it starts."
+
+
+def _sightings(trainer: Trainer, rule: UpdateRule, batch: Any) -> list[_Sighting]:
+    """Repeats the step without its update, and lists the tensors that are not finite, in the order they arise."""
+    sightings: list[_Sighting] = []
+    previous = ""
 
     def observe(layer: str, role: str, tensor: Tensor) -> None:
-        nonlocal previous, arrived
-        phase = "backward" if role.endswith("grad") else "forward"
+        nonlocal previous
         # Attention masks hold minus infinity on purpose.
-        bad = not tensor.isfinite().all() if role != "input" else tensor.isnan().any() or tensor.isposinf().any()
-        # A gradient that reaches one layer is seen again as that of the next layer's input, which produced it.
-        if bad and (phase not in findings or (role == "input_grad" and tensor.data_ptr() == arrived)):
-            name = _named(rule, layer)
-            findings[phase] = {
-                "input": f"in the forward pass, on the way into {name}" + (f" from '{previous}'" if previous else ""),
-                "activation": f"in the forward pass, in the output of {name}",
-                "activation_grad": f"in the backward pass, in the gradient that reaches {name}",
-            }.get(role, f"in the backward pass of {name}")
-        first_arrival = (
-            bad and role == "activation_grad" and findings["backward"].endswith(f"reaches {_named(rule, layer)}")
-        )
-        arrived = tensor.data_ptr() if first_arrival else None
-        previous = layer if role == "activation" else previous
+        bad = tensor.isnan().any() or tensor.isposinf().any() if role == "input" else not tensor.isfinite().all()
+        if bad:
+            sightings.append(_Sighting(layer, role, tensor.data_ptr(), previous))
+        if role == "activation":
+            previous = layer
 
-    bad_input = not all(tensor.isfinite().all() for tensor in floats(batch))
-    rule.updates, bad_losses = False, rule.read().bad_losses_in_a_row
+    rule.updates = False
     bookkeeping = [(tensor, tensor.clone()) for tensor in rule.bookkeeping()]
     rule.module.zero_grad()
     with tapped(rule.module, observe):
         repeat_step(trainer, batch)
     for tensor, value in bookkeeping:
         tensor.copy_(value)
-    if bad_input:
-        where = findings.get("forward", "").partition("into ")[2]
-        return 0, "It starts in the input: the batch holds infinities or NaNs" + (
-            f" when it reaches {where}." if where else "."
-        )
-    if "forward" in findings:
-        return 1, f"It starts {findings['forward']}."
-    if bad_losses:
-        return 2, "It starts in the forward pass, in the loss: every layer's output is finite."
-    if "backward" in findings:
-        return 3, f"It starts {findings['backward']}."
-    return 4, "Repeating the last batch did not show where it starts."
+    return sightings
 
 
-def _named(rule: UpdateRule, layer: str) -> str:
-    return f"'{layer}' ({type(named_root(rule.module).get_submodule(layer)).__name__})"
+def _named(rule: UpdateRule, sighting: _Sighting) -> str:
+    return f"'{sighting.layer}' ({type(named_root(rule.module).get_submodule(sighting.layer)).__name__})"

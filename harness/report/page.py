@@ -16,6 +16,7 @@ from harness.report.tables import spreadsheet, table_of
 from harness.report.verdict import judge
 
 PAGE = "report.html"
+_SHOWN = ("steps", "seconds", "loss_scale")
 
 
 def write_report(folder: Path, studies: list[Study]) -> None:
@@ -72,6 +73,3 @@ def _setup(study: Study) -> dict[str, Any]:
         )
         or "the defaults",
     }
-
-
-_SHOWN = ("steps", "seconds", "loss_scale")

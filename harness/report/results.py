@@ -11,6 +11,8 @@ RESULTS = "results.json"
 RESULTS_FORMAT = 1
 Study = dict[str, Any]
 _STUDY_KEYS = {"command", "machine", "settings", "precisions", "cells", "judging", "planned"}
+_RESULT_KEYS = {"cell", "status", "message"}
+_CELL_KEYS = {"model", "batch_size", "kind", "label", "precision", "seed"}
 
 
 def read_results(path: Path, flatten: bool = True) -> list[Study]:
@@ -29,4 +31,8 @@ def read_results(path: Path, flatten: bool = True) -> list[Study]:
     studies = document.get("studies", [document])
     for study in studies:
         require(study.keys() >= _STUDY_KEYS, f"{file} does not hold results of bench or compare.")
+        for number, result in enumerate(study["cells"], 1):
+            cell = result.get("cell", {})
+            whole = result.keys() >= _RESULT_KEYS and cell.keys() >= _CELL_KEYS and cell["label"] in study["precisions"]
+            require(whole, f"Cell {number} in {file} is incomplete or was edited. Use the file as it was saved.")
     return studies

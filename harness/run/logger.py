@@ -7,8 +7,10 @@ from typing import Any
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_only
 from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 
-_HEADLINE = ("loss", "acc", "time/step_ms", "time/samples_per_s", "peak_mib", "numerics/skipped_steps")
+_HEADLINE = ("acc", "time/step_ms", "allocated_peak_mib", "loss", "samples_per_s", "reserved_peak_mib", "skipped_steps")
+_LEADING = ("precision", "model", "batch_size", "device")
 
 
 class RunLogger(TensorBoardLogger):
@@ -61,16 +63,26 @@ class RunLogger(TensorBoardLogger):
 
     def close(self, hyperparameters: dict[str, Any]) -> None:
         if self._writer:
-            from torch.utils.tensorboard.summary import hparams
-
-            tags = {tag: value for tag, value in self.latest.items() if tag.endswith(_HEADLINE)} or self.latest
-            plain = {
-                key: str(value) if isinstance(value, list | dict) else value for key, value in hyperparameters.items()
-            }
-            for summary in hparams({key: value for key, value in plain.items() if value is not None}, tags):
+            for summary in _hparams(hyperparameters, self.latest):
                 self._writer.file_writer.add_summary(summary)
             self._writer.close()
             self._writer = None
+
+
+def _hparams(hyperparameters: dict[str, Any], latest: dict[str, float]) -> tuple[Summary, ...]:
+    """The HParams tab opens on five hyperparameters and five metrics, so those that matter most go first."""
+    from torch.utils.tensorboard.summary import hparams
+
+    metrics = {tag: latest[tag] for ending in _HEADLINE for tag in sorted(latest) if tag.endswith(ending)}
+    given = {key: value for key, value in hyperparameters.items() if value is not None}
+    plain = {key: str(value) if isinstance(value, bool | list | dict) else value for key, value in given.items()}
+    experiment, *session = hparams(plain, metrics or latest)
+    stored = experiment.value[0].metadata.plugin_data
+    content = HParamsPluginData.FromString(stored.content)
+    for info in content.experiment.hparam_infos:
+        info.differs = info.name in _LEADING  # TensorBoard sorts by this, then by name
+    stored.content = content.SerializeToString()
+    return experiment, *session
 
 
 class _Discard:

@@ -19,6 +19,8 @@ COMMANDS = ("fit", "validate", "test", "predict", "bench", "compare", "diagnose"
 STUDY_OPTIONS = ("steps", "repeats", "out", "kind", "seconds", "metric", "goal", "tolerance")
 GROUPS = ("trainer", "model", "data")
 _SYNONYMS = {"trainer.precision": "precision", "model.class_path": "model", "data.class_path": "data"}
+_SPACING = "On that line or the one before, check the indentation and that an ordinary space follows the colon."
+_ADVICE = {"'\\t'": "Indent with spaces, not tabs.", "mapping values": _SPACING, "expected ':'": _SPACING}
 _SHORT = {"-c": "--config", "-h": "--help"}
 
 
@@ -133,7 +135,9 @@ def read_yaml(path: Path) -> dict[str, Any]:
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     require(len(content) <= MAX_CONFIG_BYTES, f"{path} is over 1 MiB, so it cannot be a config.")
-    return _parse(content, path)
+    config = _parse(content, path)
+    require(config, f"{path} holds no settings. Add 'key: value' lines, or leave it out.")
+    return config
 
 
 class _Loader(yaml.SafeLoader):
@@ -163,7 +167,7 @@ def _parse(content: str | bytes, origin: object) -> dict[str, Any]:
         raise InputError(f"{origin} is not UTF-8 text. Save it as UTF-8.") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        advice = "Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else "Correct that line."
+        advice = next((text for sign, text in _ADVICE.items() if sign in str(error.problem)), "Correct that line.")
         raise InputError(f"{origin}, line {line}: {error.problem}. {advice}") from None
     except ValueError as error:
         raise InputError(f"{origin} holds a malformed number or date: {error}.") from None

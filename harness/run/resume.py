@@ -1,20 +1,17 @@
-"""Starting from a run folder or a checkpoint: its options, what may change, and putting its state back."""
+"""Starting from a run folder or a checkpoint: its options, and what may change."""
 
-import random
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from harness.data.loader import ImageLoader
 from harness.errors import InputError, require
 from harness.internals.trainer import Position
 from harness.notices import notice
 from harness.precision.modes import find_mode
-from harness.ranks import gather
 from harness.run.checkpoints import read_checkpoint
 from harness.run.config import Config
 from harness.run.folder import CONFIG, LAST_CHECKPOINT
@@ -92,49 +89,24 @@ def check_changes(origin: Origin, config: Config) -> None:
         notice(f"Continuing with {key} changed from {old[key]} to {new[key]}{detail}.")
 
 
-class Continuation(Callback):
-    """Keeps random state in checkpoints. Given one, it puts the Trainer exactly where that was saved."""
-
-    def __init__(self, checkpoint: dict[str, Any] | None) -> None:
-        require(
-            not checkpoint or {"loops", "optimizer_states"} <= checkpoint.keys(),
-            "This checkpoint holds weights only, so training cannot continue from it.",
+def check_weights_fit(origin: Origin, module: LightningModule, model_name: str) -> None:
+    if origin.checkpoint is None or is_overridden("on_load_checkpoint", module) or not module.strict_loading:
+        return
+    saved = origin.checkpoint["state_dict"]
+    for name, tensor in module.state_dict().items():
+        fits = name in saved and (
+            torch.nn.parameter.is_lazy(tensor) or getattr(saved[name], "shape", None) == getattr(tensor, "shape", None)
         )
-        self.position = Position.of(checkpoint) if checkpoint else None
-        self._random_states = checkpoint.get("random_states", []) if checkpoint else []
-
-    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        checkpoint["random_states"] = gather(_random_state(trainer.strategy.root_device), trainer.world_size)
-
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self.position:
-            devices = len(self._random_states) or trainer.world_size
-            require(devices == trainer.world_size, f"This run must continue on {devices} device(s), as it began.")
-            self.position.restore(trainer, lambda: self._restore_random_state(trainer))
-
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not self.position:
-            return
-        self._restore_random_state(trainer)
-        restorable = isinstance(trainer.train_dataloader, ImageLoader) or self.position.loader_states
-        if self.position.batch and not restorable:
-            notice(
-                "The training loader cannot be restored, since it has no state_dict and load_state_dict. It starts "
-                "over for the rest of this epoch, so some samples repeat and as many are skipped."
-            )
-
-    def _restore_random_state(self, trainer: Trainer) -> None:
-        if not self._random_states:
-            return
-        state, device = self._random_states[trainer.global_rank], trainer.strategy.root_device
-        random.setstate(state["python"])
-        np.random.set_state(state["numpy"])
-        torch.set_rng_state(state["torch"])
-        if device.type == "cuda" and "cuda" in state:
-            torch.cuda.set_rng_state(state["cuda"], device)
+        require(fits, f"{origin.path} does not fit {model_name}: '{name}' differs. Check --model.")
 
 
-def _random_state(device: torch.device) -> dict[str, Any]:
-    numpy_state = tuple(part.tolist() if isinstance(part, np.ndarray) else part for part in np.random.get_state())
-    state = {"python": random.getstate(), "numpy": numpy_state, "torch": torch.get_rng_state()}
-    return state | ({"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else {})
+def check_work_left(origin: Origin, position: Position, trainer: Trainer, given: dict[str, Any]) -> None:
+    """Resuming a finished run as it stands is harmless. Asking it for a length that it has passed is refused."""
+    before = origin.stored.get("config", {}).get("trainer", {})
+    asked = any(before.get(key) != given[key] for key in ("max_steps", "max_epochs"))
+    for name, done in (("max_steps", position.global_step), ("max_epochs", position.epoch)):
+        limit = getattr(trainer, name)
+        if limit not in (None, -1) and done >= limit:
+            message = f"The run has reached trainer.{name}={limit}. Raise --trainer.{name} to train further."
+            require(not asked, message)
+            notice(message)

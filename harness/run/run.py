@@ -6,35 +6,32 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import torch
 from lightning.pytorch import Callback
-from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
-from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from harness import notices
 from harness.callbacks import GpuMemory, StepTimer
 from harness.data.module import ImageData
-from harness.errors import Diverged, HarnessError, InputError, Interrupted, OutOfMemory, require, users_frames
+from harness.errors import Diverged, HarnessError
 from harness.files import write_json, write_text
 from harness.numerics.health import Health
-from harness.precision.modes import MODES
 from harness.precision.plugin import ModePrecision
 from harness.ranks import gather
 from harness.run.assembly import build_data, build_module, check_splits
 from harness.run.checkpoints import CHECKPOINT_FORMAT, CheckpointFiles
 from harness.run.config import Config
+from harness.run.continuation import Continuation
 from harness.run.ending import Ending
+from harness.run.failures import explained
 from harness.run.folder import CONFIG, SUMMARY, claim_folder, config_text, locked
 from harness.run.logger import RunLogger
 from harness.run.options import Options
 from harness.run.predictions import save_predictions
-from harness.run.resume import Continuation, check_changes, find_origin
+from harness.run.resume import check_changes, check_weights_fit, check_work_left, find_origin
 from harness.run.saving import Saver
 from harness.run.signals import signals_as_errors
-from harness.run.speed import Speed, bottleneck
+from harness.run.speed import Speed
+from harness.run.summary import hyperparameters, summarise
 from harness.run.trainer import as_list, build_trainer
-
-SUMMARY_FORMAT = 1
 
 
 class Run:
@@ -54,7 +51,7 @@ class Run:
             try:
                 self._assemble(observers)
             except (RuntimeError, MemoryError) as error:
-                raise self._explained(error)  # noqa: B904 - it may be the same error
+                raise explained(error, self.config)  # noqa: B904 - it may be the same error
 
     def _assemble(self, observers: Sequence[Callback]) -> None:
         config, settings, fitting = self.config, self.config.settings, self.command == "fit"
@@ -77,53 +74,18 @@ class Run:
         supplied = [*observers, *users]
         defaults = [kind() for kind in (StepTimer, GpuMemory) if not any(isinstance(each, kind) for each in supplied)]
         self.timer = next(each for each in (*defaults, *supplied) if isinstance(each, StepTimer))
+        self.ending, health = Ending(), Health(self.precision)
         # Health waits for the device on logging steps, so the other observers do their work before it.
-        self.ending = Ending()
-        callbacks = [
-            self.ending,
-            *observers,
-            *defaults,
-            self.speed,
-            self.continuation,
-            Health(self.precision),
-            self.saver,
-        ]
+        callbacks = [self.ending, *observers, *defaults, self.speed, self.continuation, health, self.saver]
         self.trainer = build_trainer(given, callbacks, [self.precision, self.files], self.logger)
         self.speed.choose(self.trainer, users)
         self.data = build_data(config, arguments, self.origin, self.speed.needs())
         if isinstance(self.data, ImageData):
             check_splits(config, self.data, self.trainer)
         self.module = build_module(config, arguments["model"], self.data)
-        self._check_weights_fit()
-        if fitting:
-            self._check_work_left()
-
-    def _check_weights_fit(self) -> None:
-        if self.origin.checkpoint is None or is_overridden("on_load_checkpoint", self.module):
-            return
-        saved = self.origin.checkpoint["state_dict"]
-        for name, tensor in self.module.state_dict().items() if self.module.strict_loading else ():
-            fits = name in saved and (
-                torch.nn.parameter.is_lazy(tensor)
-                or getattr(saved[name], "shape", None) == getattr(tensor, "shape", None)
-            )
-            require(
-                fits,
-                f"{self.origin.path} does not fit {self.config.model_choice.name}: '{name}' differs. Check --model.",
-            )
-
-    def _check_work_left(self) -> None:
-        position, trainer = self.continuation.position, self.trainer
-        if not position:
-            return
-        for name, done in (("max_steps", position.global_step), ("max_epochs", position.epoch)):
-            limit = getattr(trainer, name)
-            if limit not in (None, -1) and done >= limit:
-                before = self.origin.stored.get("config", {}).get("trainer", {})
-                asked = any(before.get(key) != self._given[key] for key in ("max_steps", "max_epochs"))
-                message = f"The run has reached trainer.{name}={limit}. Raise --trainer.{name} to train further."
-                require(not asked, message)
-                notices.notice(message)
+        check_weights_fit(self.origin, self.module, config.model_choice.name)
+        if position := self.continuation.position:
+            check_work_left(self.origin, position, self.trainer, given)
 
     def _complete_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if masters := self.precision.masters:
@@ -158,12 +120,12 @@ class Run:
                     if then:
                         then()
             except BaseException as raised:
-                error = self._explained(raised)
+                error = explained(raised, self.config)
             if self.files.failures and not isinstance(error, Diverged):
                 error = next(iter(self.files.failures.values()))
-            self.summary = self._summarise(error, [*self._early_notices, *messages])
+            self.summary = summarise(self, error, [*self._early_notices, *messages])
             try:
-                self.logger.close(self._hyperparameters())
+                self.logger.close(hyperparameters(self.config, self.summary))
                 if self.folder and self.trainer.is_global_zero:
                     write_json(self.folder / SUMMARY, self.summary)
             except (HarnessError, OSError) as failure:
@@ -229,60 +191,3 @@ class Run:
         for tag, value in self.logger.latest.items():
             if tag.startswith(("val", "test")) and "loss" in tag and not math.isfinite(value):
                 raise Diverged(f"The final weights give a {tag} of {value}. Run `harness diagnose`, or lower --lr.")
-
-    def _explained(self, error: BaseException) -> BaseException:
-        """Turns failures that are not bugs into short messages."""
-        if isinstance(error, SIGTERMException):
-            return Interrupted(15)
-        if isinstance(error, MisconfigurationException) and not users_frames(error):
-            return InputError(" ".join(str(error).split()))
-        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
-            mode, size = self.config.mode, self.config.batch_size
-            lighter = [other.name for other in MODES if _bytes(other) < _bytes(mode)]
-            return OutOfMemory(
-                f"Out of memory in {mode.name}{f' at batch size {size}' if size else ''}. Lower --batch_size "
-                f"(--trainer.accumulate_grad_batches keeps the effective size)"
-                + (f", or use a mode that needs less: {', '.join(lighter)}." if lighter else ".")
-            )
-        return error
-
-    def _summarise(self, error: BaseException | None, messages: list[str]) -> dict[str, Any]:
-        config, rule = self.config, getattr(self.precision, "rule", None)
-        environment, timing = self.speed.environment(self.trainer), self.timer.summary()
-        data = (
-            self.data.describe() | {"resident_mib": self.data.resident_mib} if isinstance(self.data, ImageData) else {}
-        )
-        return {
-            "format": SUMMARY_FORMAT,
-            "command": self.command,
-            "status": getattr(error, "run_status", "failed") if error else "finished",
-            "error": str(error) if error else None,
-            "precision": config.mode.name,
-            "loss_scale": self.precision.loss_scale if rule else None,
-            "model": config.model_choice.name,
-            "data": {"source": config.data_choice and config.data_choice.name, **data},
-            "batch_size": config.batch_size,
-            "optimizers": [stepper.description for stepper in rule.steppers.values()] if rule else [],
-            "manual_optimization": not self.module.automatic_optimization,
-            "steps": self.trainer.global_step,
-            "skipped_steps": rule.read().skipped_steps if rule else 0,
-            "metrics": self.logger.latest,
-            "train_seconds": self.ending.seconds,
-            "timing": timing,
-            "bottleneck": bottleneck(timing, environment, bool(data.get("streamed", True))),
-            "environment": environment,
-            "notices": list(dict.fromkeys(messages)),
-        }
-
-    def _hyperparameters(self) -> dict[str, Any]:
-        document, summary = self.config.document, self.summary
-        model = {f"model.{name}": value for name, value in document["model"]["init_args"].items()}
-        environment = {name: summary["environment"][name] for name in ("device", "cuda_graph", "compile")}
-        main = {name: summary[name] for name in ("precision", "model", "batch_size")}
-        return main | {"data": summary["data"]["source"], "seed": self.config.seed} | environment | model
-
-
-def _bytes(mode: Any) -> tuple[int, int]:
-    """Activations, then weights with their masters: the order in which they matter for memory."""
-    compute, weights = (getattr(torch, name).itemsize for name in (mode.compute, mode.weights))
-    return compute, 4 if mode.masters else weights + (weights != compute)

@@ -149,20 +149,6 @@ class Speed(Callback):
         }
 
 
-def bottleneck(timing: dict[str, float], environment: dict[str, Any], streamed: bool) -> str | None:
-    """Says when the GPU waited for the host, and what would help."""
-    if not timing or not environment["versions"].get("cuda"):
-        return None
-    waits = timing["data_wait_ms"] > 0.25 * timing["step_ms"]
-    if environment["cuda_graph"] or timing["data_wait_ms"] > timing["step_ms"]:
-        remedy = "more loader workers" if streamed else "a larger --batch_size"
-        return f"Host-bound: the GPU waits between steps. Try {remedy}." if waits else None
-    if timing["host_ms"] > 0.75 * timing["step_ms"]:
-        remedy = "--cuda_graph true" if environment["devices"] == 1 else "--compile true or a larger --batch_size"
-        return f"Host-bound: launching a step takes as long as running it. Try {remedy}."
-    return None
-
-
 def _version(package: str) -> str | None:
     try:
         return version(package)

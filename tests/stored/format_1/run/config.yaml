@@ -1,0 +1,86 @@
+format: 1
+seed_everything: 0
+loss_scale: dynamic
+keep_fp32: null
+cuda_graph: null
+compile: false
+channels_last: null
+tf32: null
+test_after_fit: false
+checkpoint_seconds: 300
+import_path: null
+trainer:
+  precision: 16-master
+  accelerator: auto
+  strategy: auto
+  devices: 1
+  num_nodes: 1
+  logger: null
+  callbacks: null
+  fast_dev_run: false
+  max_epochs: null
+  min_epochs: null
+  max_steps: 10
+  min_steps: null
+  max_time: null
+  limit_train_batches: null
+  limit_val_batches: null
+  limit_test_batches: null
+  limit_predict_batches: null
+  overfit_batches: 0.0
+  val_check_interval: null
+  check_val_every_n_epoch: 1
+  num_sanity_val_steps: null
+  log_every_n_steps: null
+  enable_checkpointing: null
+  enable_progress_bar: null
+  enable_model_summary: false
+  accumulate_grad_batches: 1
+  gradient_clip_val: null
+  gradient_clip_algorithm: null
+  deterministic: null
+  benchmark: null
+  inference_mode: true
+  use_distributed_sampler: true
+  profiler: null
+  detect_anomaly: false
+  barebones: false
+  plugins: null
+  sync_batchnorm: false
+  reload_dataloaders_every_n_epochs: 0
+  default_root_dir: null
+  enable_autolog_hparams: true
+  model_registry: null
+model:
+  class_path: /tmp/example/subjects.py:Tiny
+  init_args:
+    dropout: 0.1
+    norm: true
+    optimizer: fused_adam
+    lr: null
+    momentum: null
+    nesterov: null
+    weight_decay: null
+    optimizer_args: null
+    schedule: constant
+    warmup: null
+    label_smoothing: 0.0
+    batchnorm_init: ones
+data:
+  class_path: synthetic
+  init_args:
+    batch_size: 16
+    image_size: 8
+    mean: 0.5
+    std: 0.25
+    flip: false
+    shift: 0
+    cutout: 0
+    drop_last: false
+    val_fraction: 0.1
+    split_seed: 0
+    skip_corrupt: false
+    resident_mib: 2048
+    num_workers: null
+    samples: 100
+    download_dir: null
