@@ -1,5 +1,5 @@
 # harness bench --config gpu_burn_in
-# Two million forward and backward passes, which take about half a day on an H100. --seconds ends it sooner.
+# Two million forward and backward passes, which take many hours. --seconds ends it sooner.
 format: 1
 model: torchvision:vgg16_bn
 data: synthetic

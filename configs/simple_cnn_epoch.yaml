@@ -1,5 +1,6 @@
 # harness compare --config simple_cnn_epoch
 # Seconds for one CIFAR-10 epoch of simple_cnn: the row "Train s".
+# At this rate some seeds diverge, in plain PyTorch too. A lower --lr takes the same time.
 format: 1
 model:
   class_path: simple_cnn

@@ -24,5 +24,5 @@ data:
     val_fraction: 0.01
 trainer:
   max_epochs: 26
-  # Autotuning would take longer than it saves in so short a run.
+  # Autotuning would take longer than it saves in so short a run. In fp32, turn it on: see docs/studies.md.
   benchmark: false

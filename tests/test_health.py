@@ -59,6 +59,11 @@ def test_a_run_that_blows_up_by_itself_is_not_reported_as_finished():
     assert cli(f"fit --model {SUBJECTS}:Regression --lr 1e20 --trainer.max_steps 3") == 3
 
 
+def test_finite_gradients_with_an_infinite_norm_are_named_as_such(capsys):
+    assert cli(f"fit {TINY} --data.std 1e-22 --model.norm false --trainer.max_steps 20") == 3
+    assert "every gradient is finite, but their norm is beyond fp32" in capsys.readouterr().err
+
+
 def test_shares_agree_with_real_casts():
     values = torch.randn(20_000, generator=torch.Generator().manual_seed(0)) * 2.0 ** torch.linspace(-40, 25, 20_000)
     seen = Range()

@@ -44,7 +44,12 @@ def results(device="A100", model="net", goal="max", tolerance=None, **precisions
                     "figures": figures,
                     "metric": "test/acc",
                     "curve": [[1, 2.0], [2, 1.0 + jitter]],
-                    "environment": {"emulated": emulated, "cuda_graph": True, "compile": False}
+                    "environment": {
+                        "emulated": emulated,
+                        "cuda_graph": True,
+                        "compile": False,
+                        "cudnn_benchmark": False,
+                    }
                     | {"tf32": {"convolutions": True, "matmul": False}},
                 }
             )
@@ -124,3 +129,12 @@ def test_a_burn_in_shows_drift_temperature_and_throttling():
     ]
     text = burn_in_text({"timeline": timeline})
     assert "+10.0%" in text and "40 °C to a peak of 47 °C" in text and "25% of readings (power cap)" in text
+
+
+@pytest.mark.parametrize(("fp32_mib", "flagged"), [(2000, False), (34000, True)])
+def test_memory_that_only_cudnn_scratch_space_explains_is_flagged(fp32_mib, flagged):
+    study = results(**{"16-mixed": (5, 0, 1)})
+    for result in study["cells"]:
+        result["figures"]["allocated_mib"] = fp32_mib if result["cell"]["label"] == "32" else 1100
+    warnings = [reason for reason in judge(groups_of(study)[0]).reasons if "--trainer.benchmark true" in reason]
+    assert [warning.split()[0] for warning in warnings] == ["32"] * flagged

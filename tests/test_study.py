@@ -7,8 +7,10 @@ from pathlib import Path
 
 import pytest
 
+from harness.callbacks import step_timer
 from harness.report.analysis import groups_of
 from harness.run.options import from_arguments
+from harness.study.bench import Bench
 from harness.study.plan import make_plan
 from harness.study.timeline import Timeline
 from tests.helpers import ROOT, SUBJECTS, TINY, cli, curve
@@ -104,6 +106,15 @@ def test_bench_counts_each_kinds_arithmetic_and_shows_an_unsupported_mode(device
         assert figures["timed_steps"] == 3
         assert figures["tflops"] * figures["step_ms"] * 1e9 == pytest.approx(passes * forward)
     assert by_kind["train"][1].failures == {"unsupported": 1}
+
+
+def test_a_time_limit_counts_steps_that_are_launched_but_not_yet_run():
+    plan = make_plan("bench", [("seconds", 2)])
+    bench = Bench(plan, plan.cells[0], print)
+    bench.timeline = Timeline(None)
+    bench._record(step_timer.Timing(step_ms=400, wait_ms=0, host_ms=0.1, samples=8))
+    assert bench._seconds_launched(steps=10, elapsed=0.5) == 4
+    assert bench._seconds_launched(steps=10, elapsed=7) == 7
 
 
 def test_a_burn_in_keeps_a_bounded_timeline():

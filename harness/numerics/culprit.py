@@ -1,5 +1,6 @@
 """Finding where a diverged step first produces an infinity or NaN."""
 
+import math
 from typing import Any, NamedTuple
 
 from lightning.pytorch import Trainer
@@ -29,7 +30,7 @@ class _Sighting(NamedTuple):
 def find_culprit(trainer: Trainer, rule: UpdateRule, batch: Any) -> tuple[int, str]:
     """Returns how early in the step the fault arises, and a sentence about it."""
     bad_input = not all(tensor.isfinite().all() for tensor in floats(batch))
-    bad_loss = rule.read().bad_losses_in_a_row
+    reading = rule.read()
     sightings = _sightings(trainer, rule, batch)
     forward = [each for each in sightings if not each.role.endswith("grad")]
     backward = [each for each in sightings if each.role.endswith("grad")]
@@ -42,7 +43,7 @@ def find_culprit(trainer: Trainer, rule: UpdateRule, batch: Any) -> tuple[int, s
             return 1, f"It starts in the forward pass, in the output of {_named(rule, first)}."
         source = f" from '{first.previous_layer}'" if first.previous_layer else ""
         return 1, f"It starts in the forward pass, on the way into {_named(rule, first)}{source}."
-    if bad_loss:
+    if reading.bad_losses_in_a_row:
         return 2, "It starts in the forward pass, in the loss: every layer's output is finite."
     if backward:
         first, second = backward[0], backward[:2][-1]
@@ -52,7 +53,9 @@ def find_culprit(trainer: Trainer, rule: UpdateRule, batch: Any) -> tuple[int, s
         if first.role == "activation_grad":
             return 3, f"It starts in the backward pass, in the gradient that reaches {_named(rule, first)}."
         return 3, f"It starts in the backward pass of {_named(rule, first)}."
-    return 4, "Repeating the last batch did not show where it starts."
+    if not math.isfinite(reading.grad_norm):
+        return 4, "It starts in the backward pass: every gradient is finite, but their norm is beyond fp32."
+    return 5, "Repeating the last batch did not show where it starts."
 
 
 def _sightings(trainer: Trainer, rule: UpdateRule, batch: Any) -> list[_Sighting]:

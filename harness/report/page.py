@@ -63,6 +63,7 @@ def _setup(study: Study) -> dict[str, Any]:
         "Runs of each precision": len({result["cell"]["seed"] for result in study["cells"]}),
         "CUDA graph": switch([each["cuda_graph"] for each in environments]),
         "torch.compile": switch([each["compile"] for each in environments]),
+        "cuDNN autotuning": switch([each["cudnn_benchmark"] for each in environments]),
         "TF32": ", ".join(
             f"{name} {switch([each['tf32'][name] for each in environments])}" for name in ("convolutions", "matmul")
         ),

@@ -10,7 +10,7 @@ from harness.report.analysis import Group, Row
 from harness.report.results import Study
 from harness.report.verdict import difference_text, speedup_text
 
-BURN_IN_POINTS = 8
+BURN_IN_POINTS = 4
 
 
 @dataclass(frozen=True)

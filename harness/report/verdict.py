@@ -1,11 +1,13 @@
 """Which precision to use, in plain words."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from harness.report.analysis import Group, Interval, Row
 
 ACCURACY_TOLERANCE = 0.01
 RELATIVE_TOLERANCE = 0.01
+# From fp16 to fp64, memory grows at most fourfold.
+_MEMORY_RATIO = 5
 FAILURES = {
     "diverged": "diverged",
     "out_of_memory": "ran out of memory",
@@ -31,7 +33,19 @@ class _Finding:
 
 
 def judge(group: Group) -> Verdict:
-    return _judge_comparison(group) if group.study["command"] == "compare" else _judge_speed(group)
+    verdict = _judge_comparison(group) if group.study["command"] == "compare" else _judge_speed(group)
+    return replace(verdict, reasons=[*verdict.reasons, *_untuned_outliers(group)])
+
+
+def _untuned_outliers(group: Group) -> list[str]:
+    peaks = [(row, peak) for row in group.rows if (peak := row.mean("allocated_mib"))]
+    return [
+        f"{row.label} took more memory than its precision explains. With autotuning off, cuDNN may have chosen a slow "
+        "algorithm, which would distort the speed-ups. Try --trainer.benchmark true."
+        for row, peak in peaks
+        if peak > _MEMORY_RATIO * min(other for _, other in peaks)
+        and not row.finished[0]["environment"]["cudnn_benchmark"]
+    ]
 
 
 def _judge_speed(group: Group) -> Verdict:
@@ -43,7 +57,8 @@ def _judge_speed(group: Group) -> Verdict:
         return Verdict("No speed conclusion: a CPU emulates half precision. Run this on a GPU.", failed)
     best = min(sound, key=lambda row: row.mean("step_ms") or 0)
     gain = f", {best.speedup.mean:.2f}× the speed of {group.rows[0].label}" if best.speedup else ""
-    return Verdict(f"{best.label} was fastest: {best.mean('step_ms'):.3g} ms a step{gain}.", failed)
+    outcome = "was fastest:" if len(sound) > 1 else "took"
+    return Verdict(f"{best.label} {outcome} {best.mean('step_ms'):.3g} ms a step{gain}.", failed)
 
 
 def _judge_comparison(group: Group) -> Verdict:

@@ -45,6 +45,7 @@ class Bench(StepTimer):
             ("trainer.limit_val_batches", 0),
         ]
         self.figures: dict[str, float | None] = {}
+        self._batches = self._samples = 0
 
     def measure(self, run: Run, folder: Path) -> dict[str, Any]:
         self.run = run
@@ -84,7 +85,6 @@ class Bench(StepTimer):
         self.warmup_steps = (10 if on_gpu else 2) * trainer.accumulate_grad_batches
         self.card = nvml.Card(self._device) if on_gpu else None
         self.timeline = Timeline(self.card)
-        self._batches = self._samples = 0
         self._began, self._told = synchronized_clock(self._device), 0.0
         if self.kind == "inference":
             pl_module.eval()
@@ -105,8 +105,15 @@ class Bench(StepTimer):
             if self.timeline.sample(seconds) and seconds > self._told + _TELL_EVERY_S:
                 self._told = seconds
                 self.tell(f"{timed:,} steps, {self.timeline.points[-1]['step_ms']:.2f} ms each")
-            if timed >= self.steps or (seconds >= self.seconds and timed >= LEAST_STEPS):
+            if timed == LEAST_STEPS:  # waits once, to learn how long a step takes
+                self._drain()
+                self._previous_end = None
+            if timed >= self.steps or (timed >= LEAST_STEPS and self._seconds_launched(timed, seconds) >= self.seconds):
                 trainer.should_stop = True
+
+    def _seconds_launched(self, steps: int, elapsed: float) -> float:
+        """The host launches graphs far ahead of the device, so its own clock would stop slow steps much too late."""
+        return max(elapsed, steps * self._totals[0] / max(1, self.timed_steps) / 1000)
 
     def _record(self, timing: step_timer.Timing) -> None:
         super()._record(timing)
