@@ -54,7 +54,9 @@ class Clock(Callback):
 
 def clean_slate() -> None:
     """Frees what earlier contenders held."""
+    torch.compiler.reset()
     gc.collect()
+    torch._C._cuda_clearCublasWorkspaces()  # each stream has one
     torch.cuda.empty_cache()
 
 

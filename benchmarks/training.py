@@ -13,6 +13,7 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from multiprocessing.context import BaseContext
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +48,6 @@ WORKLOADS = {
     "torchvision:vgg16_bn": Workload(60, False, 32, 8),
 }
 COMPILED = ("hand-tuned", "fit 16-master compiled", "fit 16-mixed compiled")
-REHEARSED = ("stock 16-mixed", *COMPILED)
 CONTENDERS = ("stock 16-mixed", "stock 32", "script", "graph", "fit 16-mixed", *COMPILED, "bare 16-mixed compiled")
 
 
@@ -63,6 +63,7 @@ def time_fit(model: str, data: str, contender: str, clock: Clock) -> dict[str, f
         "batch_size": workload.batch_size,
         "lr": peers.LR,
         "precision": precision,
+        "trainer.benchmark": torch.backends.cudnn.benchmark,
     }
     options |= {"compile": bool(compiled), "trainer.max_steps": clock.total, "trainer.limit_val_batches": 0}
     if workload.real_data:
@@ -79,36 +80,43 @@ def time_fit(model: str, data: str, contender: str, clock: Clock) -> dict[str, f
     return {tag: value - resident for tag, value in summary["metrics"].items() if tag.endswith("peak_mib")}
 
 
-def contend(model: str, data: str, contender: str, clock: Clock) -> dict[str, float]:
-    """Trains for the clock's steps, and returns the memory tags."""
+def contend(model: str, data: str, contender: str, clock: Clock, autotune: bool = True) -> dict[str, float]:
+    """Trains for the clock's steps, and returns the peaks of memory in MiB, if the contender has any."""
     quieten()
-    torch.backends.cudnn.benchmark = True
-    return (time_fit if contender.startswith(("fit", "bare")) else time_peer)(model, data, contender, clock)
+    torch.backends.cudnn.benchmark = autotune
+    tags = (time_fit if contender.startswith(("fit", "bare")) else time_peer)(model, data, contender, clock)
+    return {kind: tags[tag] for kind in ("allocated", "reserved") if (tag := f"memory/{kind}_peak_mib") in tags}
 
 
-def rehearse(model: str, data: str, contender: str) -> dict[str, float]:
-    """A few steps in a fresh process, which fills the compile cache and gives peaks that nothing else is part of."""
-    memory = contend(model, data, contender, Clock(5, 1))
-    return {kind: memory[tag] for kind in ("allocated", "reserved") if (tag := f"memory/{kind}_peak_mib") in memory}
-
-
-def measure(model: str, data: str, contenders: list[str]) -> dict[str, Any]:
-    """One workload in one process, so that all contenders get the same choices from cuDNN's autotuning."""
+def measure(model: str, data: str, contenders: list[str], timed: bool) -> dict[str, Any]:
+    """One workload alone on the GPU, in one process, so that all get the same choices from cuDNN's autotuning."""
     workload, spec = WORKLOADS[model], find_network(model)
     with torch.device("meta"), FlopCounterMode(display=False) as counter:
         logits = spec.build(spec.synthetic_classes)(torch.empty(workload.batch_size, *spec.input_shape))
         cross_entropy(logits, torch.zeros(len(logits), dtype=torch.long)).backward()
     ceiling = matmul_tflops(torch.device("cuda"), torch.float16, tf32=False)
-    times = {"floor": counter.get_total_flops() / ceiling / 1e9}
+    times, peaks = {"floor": counter.get_total_flops() / ceiling / 1e9}, {}
     print(f"{model}, floor: {times['floor']:.3f} ms at {ceiling:.0f} TFLOP/s", flush=True)
     for contender in contenders:
         clean_slate()
+        left_over = torch.cuda.memory_allocated() / 2**20  # it counts against this contender
         slow = contender.startswith(("stock", "script"))
         clock = Clock(10, workload.slow_steps) if slow else Clock(workload.fast_steps + 10, workload.fast_steps)
-        contend(model, data, contender, clock)
+        clock = clock if timed else Clock(5, 1)
+        peaks[contender] = contend(model, data, contender, clock)
         times[contender] = clock.step_ms
-        print(f"{model}, {contender}: {clock.step_ms:.3f} ms", flush=True)
-    return {"machine": machine(), "ceiling_tflops": ceiling, "ms": times}
+        print(f"{model}, {contender}: {clock.step_ms:.3f} ms {peaks[contender]} from {left_over:.1f} MiB", flush=True)
+    return {"machine": machine(), "ceiling_tflops": ceiling, "ms": times, "mib": peaks}
+
+
+def fill_compile_cache(models: list[str], data: str, contenders: list[str], context: BaseContext) -> None:
+    """Compiles side by side, to save minutes. What was tuned on a shared GPU is dropped, and so tuned again."""
+    jobs = [(model, data, name, Clock(5, 1), False) for model in models for name in COMPILED if name in contenders]
+    with ProcessPoolExecutor(max(1, (os.cpu_count() or 1) - 1), context, max_tasks_per_child=1) as pool:
+        for future in [pool.submit(contend, *job) for job in jobs]:
+            future.result()
+    for choice in Path(os.environ["TORCHINDUCTOR_CACHE_DIR"]).rglob("*.best_config"):
+        choice.unlink()
 
 
 def time_peer(model: str, data: str, contender: str, clock: Clock) -> dict[str, float]:
@@ -131,7 +139,7 @@ def time_peer(model: str, data: str, contender: str, clock: Clock) -> dict[str, 
     return {}
 
 
-def report(results: dict[str, dict[str, Any]]) -> str:
+def report(results: dict[str, dict[str, Any]], only: str | None = None) -> str:
     def table(title: str, lines: dict[str, Callable[[dict[str, Any]], str]]) -> str:
         rows = [[name, *(_or_blank(text, result) for result in results.values())] for name, text in lines.items()]
         return markdown([title, *results], [row for row in rows if any(row[1:])])
@@ -147,14 +155,13 @@ def report(results: dict[str, dict[str, Any]]) -> str:
 
     pairs = [("fit 16-mixed", "graph"), *((name, "hand-tuned") for name in COMPILED[1:]), (COMPILED[2], CONTENDERS[-1])]
     first = next(iter(results.values()))
-    return "\n\n".join(
-        [
-            f"{first['machine']}; fp16 ceiling {first['ceiling_tflops']:.0f} TFLOP/s",
-            table("ms a step", {name: partial(time, name) for name in (*CONTENDERS, "floor")}),
-            table("Ratio", {f"{ours} / {theirs}": partial(ratio, ours, theirs) for ours, theirs in pairs}),
-            table("Peak MiB, allocated / reserved", {name: partial(peaks, name) for name in REHEARSED}),
-        ]
-    )
+    parts = [f"{first['machine']}; fp16 ceiling {first['ceiling_tflops']:.0f} TFLOP/s"]
+    if only != "memory":
+        parts.append(table("ms a step", {name: partial(time, name) for name in (*CONTENDERS, "floor")}))
+        parts.append(table("Ratio", {f"{ours} / {theirs}": partial(ratio, ours, theirs) for ours, theirs in pairs}))
+    if only != "time":
+        parts.append(table("Peak MiB, allocated / reserved", {name: partial(peaks, name) for name in CONTENDERS}))
+    return "\n\n".join(parts)
 
 
 def _or_blank(text: Callable[[dict[str, Any]], str], result: dict[str, Any]) -> str:
@@ -169,32 +176,22 @@ def main() -> None:
     parser.add_argument("--data", required=True, type=Path, help="CIFAR-10 as a folder of images.")
     parser.add_argument("--workloads", nargs="+", default=list(WORKLOADS), choices=WORKLOADS)
     parser.add_argument("--contenders", nargs="+", default=CONTENDERS, choices=CONTENDERS)
-    parser.add_argument("--only", choices=("memory", "time"), help="Measuring memory also fills the compile cache.")
+    parser.add_argument("--only", choices=("memory", "time"), help="Memory alone takes a few steps of each.")
     given = parser.parse_args()
-    data, compiled = str(given.data.resolve()), cache_folder() / "benchmark"
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(compiled)
+    data = str(given.data.resolve())
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_folder() / "benchmark")
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["benchmarks.training", "torch._dynamo", "torch.utils.tensorboard"])
     multiprocessing.forkserver.ensure_running()  # from here, where it can import the benchmarks
-    results: dict[str, dict[str, Any]] = {model: {"mib": {}} for model in given.workloads}
+    results = {}
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         assert ImageData(data).dataset  # decoded once, for all
-        jobs = [(model, name) for model in results for name in REHEARSED if name in given.contenders]
-        with ProcessPoolExecutor(max(1, (os.cpu_count() or 1) - 1), context, max_tasks_per_child=1) as pool:
-            futures = {job: pool.submit(rehearse, job[0], data, job[1]) for job in jobs if given.only != "time"}
-            for (model, name), future in futures.items():
-                results[model]["mib"][name] = future.result()
-                print(f"{model}, {name}: {future.result()}", flush=True)
-        # Those ran side by side to save minutes, so kernels that they tuned are tuned again.
-        for choice in compiled.rglob("*.best_config"):
-            choice.unlink()
-        if given.only == "memory":
-            return
-        for model in results:
+        fill_compile_cache(given.workloads, data, given.contenders, context)
+        for model in given.workloads:
             contenders = [name for name in given.contenders if model == "vgg16" or not name.startswith("bare")]
             with ProcessPoolExecutor(1, context) as pool:
-                results[model] |= pool.submit(measure, model, data, contenders).result()
-    print(report(results))
+                results[model] = pool.submit(measure, model, data, contenders, given.only != "memory").result()
+    print(report(results, given.only))
 
 
 if __name__ == "__main__":

@@ -46,7 +46,7 @@ def find_culprit(trainer: Trainer, rule: UpdateRule, batch: Any) -> tuple[int, s
     if reading.bad_losses_in_a_row:
         return 2, "It starts in the forward pass, in the loss: every layer's output is finite."
     if backward:
-        first, second = backward[0], backward[:2][-1]
+        first, second = backward[0], backward[1] if len(backward) > 1 else backward[0]
         # A gradient that reaches one layer is seen again as that of the next layer's input, which produced it.
         if first.role == "activation_grad" and (second.role, second.address) == ("input_grad", first.address):
             first = second

@@ -17,6 +17,10 @@ Group = dict[str, Any]
 _FORM = attrgetter("dtype", "shape")
 
 
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
 class OnePassOptimizer(SkipsByItself, Optimizer):
     """Keeps its moments in fp32 whatever the parameters' dtype, and updates fp32 masters where it has them.
 
@@ -148,11 +152,8 @@ class OnePassOptimizer(SkipsByItself, Optimizer):
             assert skip is not None
             torch.where(skip != 0, before, tensor, out=tensor)
 
-    def _params(self) -> list[Tensor]:
-        return [param for group in self.param_groups for param in group["params"]]
-
     def state_dict(self) -> dict[str, Any]:
-        masters = {index: self.masters[param] for index, param in enumerate(self._params()) if param in self.masters}
+        masters = {at: self.masters[param] for at, param in enumerate(parameters_of(self)) if param in self.masters}
         return {**super().state_dict(), "masters": masters}
 
     @torch.no_grad()

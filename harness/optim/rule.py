@@ -13,10 +13,10 @@ from torch.optim import Optimizer
 from harness.internals.pytorch import copy_each, count_as_stepped, multiply_each, stored_values, unscale_each
 from harness.optim.casting import RUNNING_NORMS
 from harness.optim.masters import Masters
-from harness.optim.one_pass import OnePassOptimizer
+from harness.optim.one_pass import OnePassOptimizer, parameters_of
 from harness.optim.passes import keep_finite, total_norm
 from harness.optim.scaler import LossScaler
-from harness.optim.stepping import Stepper, parameters_of
+from harness.optim.stepping import Stepper
 
 
 class Reading(NamedTuple):

@@ -9,12 +9,8 @@ from torch import Tensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from harness.internals.pytorch import count_as_stepped, skips_by_itself
-from harness.optim.one_pass import OnePassOptimizer
+from harness.optim.one_pass import OnePassOptimizer, parameters_of
 from harness.optim.tables import capturing
-
-
-def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [param for group in optimizer.param_groups for param in group["params"]]
 
 
 class Stepper:

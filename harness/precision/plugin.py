@@ -16,10 +16,9 @@ from harness.internals.trainer import after_backward_hooks
 from harness.notices import notice
 from harness.optim.casting import NORMS, cast_floats, find_submodules, run_in_fp32, wrap_forward
 from harness.optim.masters import Masters, narrow
-from harness.optim.one_pass import OnePassOptimizer
+from harness.optim.one_pass import OnePassOptimizer, parameters_of
 from harness.optim.rule import UpdateRule
 from harness.optim.scaler import LossScaler
-from harness.optim.stepping import parameters_of
 from harness.precision.emulation import EmulatedHalf
 from harness.precision.modes import LossScale, Mode
 
