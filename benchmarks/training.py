@@ -47,6 +47,7 @@ WORKLOADS = {
     "torchvision:vgg16": Workload(60, False, 32, 8),
     "torchvision:vgg16_bn": Workload(60, False, 32, 8),
 }
+_NEGLIGIBLE_MIB = 3
 COMPILED = ("hand-tuned", "fit 16-master compiled", "fit 16-mixed compiled")
 CONTENDERS = ("stock 16-mixed", "stock 32", "script", "graph", "fit 16-mixed", *COMPILED, "bare 16-mixed compiled")
 
@@ -99,13 +100,14 @@ def measure(model: str, data: str, contenders: list[str], timed: bool) -> dict[s
     print(f"{model}, floor: {times['floor']:.3f} ms at {ceiling:.0f} TFLOP/s", flush=True)
     for contender in contenders:
         clean_slate()
-        left_over = torch.cuda.memory_allocated() / 2**20  # it counts against this contender
+        if (left_over := torch.cuda.memory_allocated() / 2**20) > _NEGLIGIBLE_MIB:
+            print(f"Warning: {left_over:.0f} MiB from earlier contenders may inflate the next peaks.", flush=True)
         slow = contender.startswith(("stock", "script"))
         clock = Clock(10, workload.slow_steps) if slow else Clock(workload.fast_steps + 10, workload.fast_steps)
         clock = clock if timed else Clock(5, 1)
         peaks[contender] = contend(model, data, contender, clock)
         times[contender] = clock.step_ms
-        print(f"{model}, {contender}: {clock.step_ms:.3f} ms {peaks[contender]} from {left_over:.1f} MiB", flush=True)
+        print(f"{model}, {contender}: {clock.step_ms:.3f} ms {peaks[contender] or ''}", flush=True)
     return {"machine": machine(), "ceiling_tflops": ceiling, "ms": times, "mib": peaks}
 
 

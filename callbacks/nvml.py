@@ -70,6 +70,10 @@ class Card:
     def utilization_percent(self) -> float | None:
         return self._read("utilisation", lambda nvml, card: nvml.nvmlDeviceGetUtilizationRates(card).gpu)
 
+    def processes(self) -> int | None:
+        """How many have the card open for computing, this one included. A container may hide some."""
+        return self._read("processes", lambda nvml, card: len(nvml.nvmlDeviceGetComputeRunningProcesses(card)))
+
     def energy_joules(self) -> float | None:
         """Of the whole card, since the driver was loaded."""
         return self._read("energy", lambda nvml, card: nvml.nvmlDeviceGetTotalEnergyConsumption(card) / 1000)

@@ -4,14 +4,17 @@ import json
 import os
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
 
-from harness.callbacks import step_timer
+from harness.callbacks import nvml, step_timer
 from harness.report.analysis import groups_of
 from harness.run.options import from_arguments
 from harness.study.bench import Bench
 from harness.study.plan import make_plan
+from harness.study.sharing import SharedGpu
 from harness.study.timeline import Timeline
 from tests.helpers import ROOT, SUBJECTS, TINY, cli, curve
 
@@ -106,6 +109,22 @@ def test_bench_counts_each_kinds_arithmetic_and_shows_an_unsupported_mode(device
         assert figures["timed_steps"] == 3
         assert figures["tflops"] * figures["step_ms"] * 1e9 == pytest.approx(passes * forward)
     assert by_kind["train"][1].failures == {"unsupported": 1}
+
+
+@pytest.mark.parametrize(("processes", "notices"), [(None, 0), (1, 0), (2, 1)])
+def test_only_a_second_process_counts_as_sharing(monkeypatch, caplog, processes, notices):
+    monkeypatch.setattr(nvml, "Card", lambda device: SimpleNamespace(processes=lambda: processes))
+    SharedGpu().on_train_end(None, SimpleNamespace(device=torch.device("cuda")))
+    assert len(caplog.records) == notices
+
+
+@pytest.mark.gpu
+def test_a_shared_gpu_is_noted_in_the_report():
+    neighbour = torch.zeros(1, device="cuda")
+    if not nvml.Card(neighbour.device).processes():
+        pytest.skip("NVML lists no processes here")
+    study("bench --batch_size 8 --data.samples 64 --precision 32 --kind train --steps 3", "cuda")
+    assert "Another process had this GPU open" in Path("out/report.html").read_text()
 
 
 def test_a_time_limit_counts_steps_that_are_launched_but_not_yet_run():

@@ -12,6 +12,7 @@ from harness.run.run import Run
 from harness.study.bench import Bench
 from harness.study.compare import Compare, MissingMetric
 from harness.study.plan import Cell, Plan
+from harness.study.sharing import SharedGpu
 
 
 def work(job: str, plan: Plan, cell: Cell | None, folder: Path | None, tell: Callable[[str], None]) -> dict[str, Any]:
@@ -24,7 +25,7 @@ def work(job: str, plan: Plan, cell: Cell | None, folder: Path | None, tell: Cal
     outcome: dict[str, Any] = {"status": "finished", "message": None}
     run = None
     try:
-        run = Run("fit", plan.options(cell) + measurer.options, measurer.observers)
+        run = Run("fit", plan.options(cell) + measurer.options, [*measurer.observers, SharedGpu()])
         outcome |= measurer.measure(run, folder)
     except MissingMetric:
         raise
