@@ -55,8 +55,7 @@ class Clock(Callback):
 def clean_slate() -> None:
     """Frees what earlier contenders held."""
     torch.compiler.reset()
-    for _ in range(3):  # freeing one cycle can orphan another
-        gc.collect()
+    gc.collect()
     torch._C._cuda_clearCublasWorkspaces()  # each stream has one
     torch.cuda.empty_cache()
 

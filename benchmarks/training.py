@@ -100,14 +100,13 @@ def measure(model: str, data: str, contenders: list[str], timed: bool) -> dict[s
     print(f"{model}, floor: {times['floor']:.3f} ms at {ceiling:.0f} TFLOP/s", flush=True)
     for contender in contenders:
         clean_slate()
-        if (left_over := torch.cuda.memory_allocated() / 2**20) > _NEGLIGIBLE_MIB:
-            print(f"Warning: {left_over:.0f} MiB from earlier contenders may inflate the next peaks.", flush=True)
+        left_over = torch.cuda.memory_allocated() / 2**20  # on a GPU, the last Trainer's data can outlive it
         slow = contender.startswith(("stock", "script"))
         clock = Clock(10, workload.slow_steps) if slow else Clock(workload.fast_steps + 10, workload.fast_steps)
         clock = clock if timed else Clock(5, 1)
-        peaks[contender] = contend(model, data, contender, clock)
+        peaks[contender] = contend(model, data, contender, clock) | {"left_over": left_over}
         times[contender] = clock.step_ms
-        print(f"{model}, {contender}: {clock.step_ms:.3f} ms {peaks[contender] or ''}", flush=True)
+        print(f"{model}, {contender}: {clock.step_ms:.3f} ms {peaks[contender]}", flush=True)
     return {"machine": machine(), "ceiling_tflops": ceiling, "ms": times, "mib": peaks}
 
 
@@ -153,7 +152,9 @@ def report(results: dict[str, dict[str, Any]], only: str | None = None) -> str:
         return f"{result['ms'][ours] / result['ms'][theirs]:.2f}"
 
     def peaks(name: str, result: dict[str, Any]) -> str:
-        return "{allocated:,.0f} / {reserved:,.0f}".format(**result["mib"][name])
+        mib = result["mib"][name]
+        doubt = " (up to {left_over:,.0f} is not its own)" if mib["left_over"] > _NEGLIGIBLE_MIB else ""
+        return ("{allocated:,.0f} / {reserved:,.0f}" + doubt).format(**mib)
 
     pairs = [("fit 16-mixed", "graph"), *((name, "hand-tuned") for name in COMPILED[1:]), (COMPILED[2], CONTENDERS[-1])]
     first = next(iter(results.values()))
