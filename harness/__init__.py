@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from harness.modules.classifier import Classifier
     from harness.modules.manual import ManualModule
     from harness.optim.adam import FusedAdam
-    from harness.optim.wrapper import MasterWeights
+    from harness.precision.master_weights import MasterWeights
 
 __all__ = ["Classifier", "FusedAdam", "ManualModule", "MasterWeights"]
 __version__ = "0.1.0"
@@ -19,7 +19,7 @@ _HOMES = {
     "Classifier": "harness.modules.classifier",
     "FusedAdam": "harness.optim.adam",
     "ManualModule": "harness.modules.manual",
-    "MasterWeights": "harness.optim.wrapper",
+    "MasterWeights": "harness.precision.master_weights",
 }
 
 

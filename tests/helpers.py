@@ -11,7 +11,7 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from harness.cli.main import main
-from harness.run.options import from_arguments
+from harness.config.options import from_arguments
 from harness.run.run import Run
 
 ROOT = Path(__file__).parent.parent

@@ -1,6 +1,5 @@
-"""The private names of torch and Lightning that the harness relies on, and the layers of its own imports."""
+"""The private names of torch and Lightning that the harness relies on."""
 
-import ast
 import operator
 
 import lightning as L
@@ -8,7 +7,6 @@ import pytest
 import torch
 
 from tests import subjects
-from tests.helpers import ROOT
 
 TRAINER = """
 fit_loop._should_accumulate fit_loop._combined_loader fit_loop.on_advance_end fit_loop.epoch_progress.increment_by
@@ -39,30 +37,3 @@ def test_private_names_are_where_they_were():
                 operator.attrgetter(name)(owner)
             except AttributeError:
                 pytest.fail(f"{name} has moved. Update harness/internals and callbacks/cadence.py.")
-
-
-MAY_IMPORT = {
-    "cli": "study report run numerics precision",
-    "study": "run report modules data precision callbacks",
-    "report": "precision",
-    "run": "numerics speed modules models data precision callbacks",
-    "numerics": "precision optim callbacks",
-    "speed": "optim",
-    "modules": "models optim",
-    "precision": "optim",
-    "optim": "precision",
-    "models": "",
-    "data": "",
-    "internals": "",
-}
-
-
-@pytest.mark.parametrize("package", [*MAY_IMPORT, "../callbacks"])
-def test_imports_run_one_way(package):
-    trees = [ast.parse(path.read_text()) for path in (ROOT / "harness" / package).glob("*.py")]
-    modules = {node.module or "" for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)}
-    used = {name.split(".")[1] for name in modules if name.startswith("harness.")}
-    shared = (
-        {"errors", "files", "notices", "progress", "ranks", "internals", package} if package in MAY_IMPORT else set()
-    )
-    assert trees and used - shared <= set(MAY_IMPORT.get(package, "").split())

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from harness.cli.terminal import print_help, print_table, print_wrapped
+from harness.config.options import Options, from_arguments, last, number, without
 from harness.errors import require
 from harness.files import replacing, write_json
 from harness.numerics.survey import Survey
 from harness.precision.modes import find_mode, read_loss_scale
 from harness.report.histograms import ROLES, histograms
 from harness.report.results import RESULTS, RESULTS_FORMAT, read_results
-from harness.run.options import Options, from_arguments, last, number, without
 from harness.run.quiet import quieten
 from harness.run.run import Run
 

@@ -8,10 +8,10 @@ from contextlib import suppress
 from importlib import import_module
 
 import harness
+from harness.config.options import shipped_configs
 from harness.errors import Diverged, HarnessError, Interrupted, unknown
 from harness.files import cache_folder
 from harness.precision.modes import MODES
-from harness.run.options import shipped_configs
 from harness.run.signals import signals_as_errors
 
 # Each command's module, imported only when it runs, and its job.

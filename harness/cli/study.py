@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from harness.cli.terminal import print_help, print_studies
+from harness.config.options import from_arguments, last
 from harness.errors import HarnessError
 from harness.report.analysis import groups_of
 from harness.report.page import PAGE, write_report
 from harness.report.verdict import judge
-from harness.run.options import from_arguments, last
 from harness.study.plan import OWN_OPTIONS, SHARED_OPTIONS, make_plan
 from harness.study.runner import run_study
 from harness.study.store import choose_folder, save_study

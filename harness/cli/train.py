@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from harness.run.config import Config
+from harness.config.options import from_arguments, last
+from harness.config.parser import Config
 from harness.run.folder import LAST_CHECKPOINT, config_text
-from harness.run.options import from_arguments, last
 from harness.run.quiet import quieten
 from harness.run.resume import find_origin
 from harness.run.run import Run

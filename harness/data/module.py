@@ -25,7 +25,7 @@ MIB = 2**20
 
 
 @dataclass(frozen=True)
-class Needs:
+class DataRequest:
     """What the model and the run ask of the data."""
 
     shape: tuple[int, int, int] = (3, 32, 32)
@@ -65,7 +65,7 @@ class ImageData(LightningDataModule):
     def __init__(
         self,
         source: str = "synthetic",
-        needs: Needs | None = None,
+        needs: DataRequest | None = None,
         batch_size: int = 128,
         image_size: int | tuple[int, int] | None = None,
         mean: float | list[float] = 0.5,
@@ -91,7 +91,7 @@ class ImageData(LightningDataModule):
             require(amount >= 0, f"data.{name} cannot be negative.")
         require(0 <= val_fraction < 1, f"data.val_fraction must be from 0 to below 1, not {val_fraction}.")
         require(samples is None or source == "synthetic", "data.samples applies to synthetic data only.")
-        self.source, self.needs, self.batch_size, self.drop_last = source, needs or Needs(), batch_size, drop_last
+        self.source, self.needs, self.batch_size, self.drop_last = source, needs or DataRequest(), batch_size, drop_last
         self.augmentation = Augmentation(flip, shift, cutout)
         self.val_fraction, self.split_seed, self.skip_corrupt = val_fraction, split_seed, skip_corrupt
         self.limit_bytes, self.samples = resident_mib * MIB, samples

@@ -11,7 +11,7 @@ from harness.errors import require
 from harness.numerics.ranges import Range
 from harness.numerics.tap import layers, tapped
 from harness.optim.scaler import FIRST_SCALE
-from harness.precision.plugin import ModePrecision
+from harness.plugins.precision import ModePrecision
 
 GRADIENTS = ("activation_grad", "input_grad", "weight_grad")
 _FIRST_EXPONENT = int(FIRST_SCALE).bit_length() - 1

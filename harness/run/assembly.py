@@ -8,16 +8,16 @@ import torch
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from torch import Tensor, nn
 
-from harness.data.module import ImageData, Needs
+from harness.config.parser import Config
+from harness.data.module import DataRequest, ImageData
 from harness.errors import InputError, require, users_frames
 from harness.models.catalogue import find_network
 from harness.modules.classifier import Classifier
-from harness.run.config import Config
 from harness.run.resume import Origin
 
 
 def build_data(
-    config: Config, arguments: dict[str, dict[str, Any]], origin: Origin, needs: Needs
+    config: Config, arguments: dict[str, dict[str, Any]], origin: Origin, needs: DataRequest
 ) -> LightningDataModule | None:
     choice = config.data_choice
     if choice is None or not choice.built_in:

@@ -3,9 +3,9 @@
 import torch
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
+from harness.config.parser import Config
 from harness.errors import InputError, Interrupted, OutOfMemory, users_frames
 from harness.precision.modes import MODES, Mode
-from harness.run.config import Config
 
 
 def explained(error: BaseException, config: Config) -> BaseException:

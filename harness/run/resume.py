@@ -8,14 +8,14 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
+from harness.config.options import Options, from_mapping, last, read_yaml, single, without
+from harness.config.parser import Config
 from harness.errors import InputError, require
 from harness.internals.trainer import Position
 from harness.notices import notice
 from harness.precision.modes import find_mode
 from harness.run.checkpoints import read_checkpoint
-from harness.run.config import Config
 from harness.run.folder import CONFIG, LAST_CHECKPOINT
-from harness.run.options import Options, from_mapping, last, read_yaml, single, without
 
 _TRAINING_ONLY = ("cuda_graph", "compile", "loss_scale", "test_after_fit")
 # Whatever else is in the model or the data would make the run's history untrue.

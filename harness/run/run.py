@@ -10,21 +10,21 @@ from lightning.pytorch import Callback
 
 from harness import notices
 from harness.callbacks import GpuMemory, StepTimer
+from harness.config.options import Options
+from harness.config.parser import Config
 from harness.data.module import ImageData
 from harness.errors import Diverged, HarnessError
 from harness.files import write_json, write_text
-from harness.numerics.health import Health
-from harness.precision.plugin import ModePrecision
+from harness.plugins.health import Health
+from harness.plugins.precision import ModePrecision
 from harness.ranks import gather
 from harness.run.assembly import build_data, build_module, check_splits
 from harness.run.checkpoints import CHECKPOINT_FORMAT, CheckpointFiles
-from harness.run.config import Config
 from harness.run.continuation import Continuation
-from harness.run.ending import Ending
 from harness.run.failures import explained
 from harness.run.folder import CONFIG, SUMMARY, claim_folder, config_text, locked
+from harness.run.last_step import LastStep
 from harness.run.logger import RunLogger
-from harness.run.options import Options
 from harness.run.predictions import save_predictions
 from harness.run.resume import check_changes, check_weights_fit, check_work_left, find_origin
 from harness.run.saving import Saver
@@ -74,9 +74,9 @@ class Run:
         supplied = [*observers, *users]
         defaults = [kind() for kind in (StepTimer, GpuMemory) if not any(isinstance(each, kind) for each in supplied)]
         self.timer = next(each for each in (*defaults, *supplied) if isinstance(each, StepTimer))
-        self.ending, health = Ending(), Health(self.precision)
+        self.last_step, health = LastStep(), Health(self.precision)
         # Health waits for the device on logging steps, so the other observers do their work before it.
-        callbacks = [self.ending, *observers, *defaults, self.speed, self.continuation, health, self.saver]
+        callbacks = [self.last_step, *observers, *defaults, self.speed, self.continuation, health, self.saver]
         self.trainer = build_trainer(given, callbacks, [self.precision, self.files], self.logger)
         self.speed.choose(self.trainer, users)
         self.data = build_data(config, arguments, self.origin, self.speed.needs())
@@ -179,7 +179,7 @@ class Run:
     def _evaluate_final_weights(self) -> None:
         trainer = self.trainer
         # Lightning does not validate when max_steps ends an epoch early.
-        stale = self.ending.validated_at != trainer.global_step
+        stale = self.last_step.validated_at != trainer.global_step
         if (
             stale
             and trainer.enable_validation

@@ -10,7 +10,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from harness.errors import Interrupted
 from harness.internals.trainer import accumulating, call_when_settled
-from harness.precision.plugin import ModePrecision
+from harness.plugins.precision import ModePrecision
 from harness.run.folder import LAST_CHECKPOINT
 from harness.run.signals import Stop, handle_signals, stop_at_once
 

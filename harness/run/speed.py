@@ -11,15 +11,15 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 import harness
 from harness.callbacks import nvml
-from harness.data.module import Needs
+from harness.config.parser import Config
+from harness.data.module import DataRequest
 from harness.errors import require
+from harness.graphs.graph import GraphedStep
 from harness.internals.overhead import skip_batch_transfer, trim_loop
 from harness.internals.trainer import intercept_step
 from harness.notices import notice
-from harness.precision.plugin import ModePrecision
-from harness.run.config import Config
-from harness.speed.compilation import Compiled, compile_module, use_channels_last
-from harness.speed.graph import GraphedStep
+from harness.plugins.compilation import Compiled, compile_module, use_channels_last
+from harness.plugins.precision import ModePrecision
 
 _HOOKS_IN_STEP = ("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step")
 
@@ -67,12 +67,14 @@ class Speed(Callback):
                     return f"a replay would not call {type(callback).__name__}.{hook} (--cuda_graph true insists)"
         return None
 
-    def needs(self) -> Needs:
+    def needs(self) -> DataRequest:
         """The form of batch that saves the most work, for the harness's own data."""
         precision = self.precision
         # A built-in network starts with a convolution, for which autocast would narrow the images anyway.
         dtype = precision.compute_dtype if precision.private and not precision.keep_fp32 else precision.weights_dtype
-        return Needs(dtype=dtype, channels_last=self.channels_last, seed=self.config.seed, in_place=self._in_place)
+        return DataRequest(
+            dtype=dtype, channels_last=self.channels_last, seed=self.config.seed, in_place=self._in_place
+        )
 
     @property
     def _in_place(self) -> bool:

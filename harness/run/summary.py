@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
+from harness.config.parser import Config
 from harness.data.module import ImageData
-from harness.run.config import Config
 
 if TYPE_CHECKING:
     from harness.run.run import Run
@@ -30,7 +30,7 @@ def summarise(run: "Run", error: BaseException | None, notices: list[str]) -> di
         "steps": run.trainer.global_step,
         "skipped_steps": rule.read().skipped_steps if rule else 0,
         "metrics": run.logger.latest,
-        "train_seconds": run.ending.seconds,
+        "train_seconds": run.last_step.seconds,
         "timing": timing,
         "bottleneck": _bottleneck(timing, environment, bool(data.get("streamed", True))),
         "environment": environment,

@@ -13,12 +13,12 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.utils.flop_counter import FlopCounterMode
 
 from harness.callbacks import GpuMemory, StepTimer, nvml, step_timer
+from harness.config.options import Options
 from harness.data.module import ImageData
 from harness.errors import require
 from harness.internals.pytorch import count_as_stepped
 from harness.internals.trainer import intercept_step, repeat_step
 from harness.modules.classifier import Classifier
-from harness.run.options import Options
 from harness.run.run import Run
 from harness.study.ceiling import matmul_tflops, synchronized_clock
 from harness.study.memory import memory_figures

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from harness.config.parser import Config
 from harness.errors import Diverged, InputError, OutOfMemory, require
-from harness.run.config import Config
 from harness.run.quiet import quieten
 from harness.run.run import Run
 from harness.study.bench import Bench

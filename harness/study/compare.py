@@ -9,9 +9,9 @@ from lightning.pytorch import Callback, LightningDataModule, LightningModule, Tr
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 
+from harness.config.options import Options
 from harness.data.module import ImageData
 from harness.errors import Diverged, InputError
-from harness.run.options import Options
 from harness.run.run import Run
 from harness.study.ceiling import synchronized_clock
 from harness.study.memory import memory_figures

@@ -6,9 +6,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from harness.config.options import Options, last, number, several, without
 from harness.errors import InputError, require, unknown
 from harness.precision.modes import find_mode, read_loss_scale
-from harness.run.options import Options, last, number, several, without
 
 KINDS = ("inference", "forward_backward", "train")
 OWN_OPTIONS = {

@@ -5,10 +5,10 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from harness.config.options import Options, last
 from harness.errors import InputError, require
 from harness.files import write_json
 from harness.report.results import RESULTS, RESULTS_FORMAT, read_results
-from harness.run.options import Options, last
 from harness.study.plan import Plan
 
 

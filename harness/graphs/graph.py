@@ -11,12 +11,12 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
+from harness.graphs import guards
+from harness.graphs.guards import NotCapturable
+from harness.graphs.recording import Recording, leaves, snapshot
 from harness.internals.trainer import Step, accumulating, batches_begun, count_steps, logs_this_step
 from harness.notices import notice
 from harness.optim.rule import UpdateRule
-from harness.speed import guards
-from harness.speed.guards import NotCapturable
-from harness.speed.recording import Recording, leaves, snapshot
 
 WARMUP_STEPS = 3
 MAX_SHAPES = 8

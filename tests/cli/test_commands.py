@@ -16,9 +16,9 @@ from tensorboard.plugins.hparams import metadata
 
 from harness import Classifier
 from harness.cli.main import COMMANDS, main
+from harness.config.options import from_arguments, shipped_configs
+from harness.config.parser import Config
 from harness.models.catalogue import find_network
-from harness.run.config import Config
-from harness.run.options import from_arguments, shipped_configs
 from harness.study.plan import make_plan
 from tests.helpers import LAST, ROOT, RUN, SUBJECTS, TINY, cli, curve, run, start, summary, weights, write_images
 

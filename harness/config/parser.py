@@ -13,12 +13,12 @@ from jsonargparse import ArgumentError, Namespace
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
+from harness.config.classes import NamedClass, find_data, find_model
+from harness.config.options import CONFIG_FORMAT, STUDY_OPTIONS, Options, last, single, without
 from harness.data.module import ImageData
 from harness.errors import InputError, require, unknown
 from harness.modules.classifier import Classifier
 from harness.precision.modes import MODES, Mode, find_mode, read_loss_scale
-from harness.run.loading import Choice, find_data, find_model
-from harness.run.options import CONFIG_FORMAT, STUDY_OPTIONS, Options, last, single, without
 
 # Where each short flag goes: the first of these that the model or the data accepts.
 _SHORT_FLAGS = {
@@ -95,7 +95,7 @@ class Config(LightningCLI):
         self.loss_scale = None if given_scale is None else read_loss_scale(given_scale)
         self.document = self._document()
 
-    def _choose_data(self, name: str | None) -> Choice | None:
+    def _choose_data(self, name: str | None) -> NamedClass | None:
         kind = self.model_choice.kind
         hooks = [f"{stage}_dataloader" for stage in ("train", "val", "test", "predict")]
         brings_data = issubclass(kind, LightningModule) and any(

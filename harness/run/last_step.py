@@ -6,7 +6,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 
-class Ending(Callback):
+class LastStep(Callback):
     def __init__(self) -> None:
         self.validated_at: int | None = None
         self.seconds: float | None = None

@@ -20,7 +20,7 @@ NAMED_DATA = ("synthetic", "cifar10")
 
 
 @dataclass(frozen=True)
-class Choice:
+class NamedClass:
     """A class, and a name that finds it again from any folder."""
 
     name: str
@@ -28,22 +28,22 @@ class Choice:
     built_in: bool = False
 
 
-def find_model(name: str) -> Choice:
+def find_model(name: str) -> NamedClass:
     if name.lower().startswith(TORCHVISION) or not _names_class(name):
         find_network(name)
-        return Choice(name.lower(), Classifier, built_in=True)
+        return NamedClass(name.lower(), Classifier, built_in=True)
     return _find_class(name, nn.Module, "a LightningModule or nn.Module")
 
 
-def find_data(name: str) -> Choice:
+def find_data(name: str) -> NamedClass:
     require(name, "--data is empty. Give synthetic, cifar10, a folder, or a DataModule.")
     folder = Path(name).expanduser()
     if name.lower() in NAMED_DATA:
         if folder.is_dir():
             notice(f"Using the built-in data set '{name}'. For the folder of that name, pass --data ./{name}.")
-        return Choice(name.lower(), ImageData, built_in=True)
+        return NamedClass(name.lower(), ImageData, built_in=True)
     if folder.is_dir():
-        return Choice(str(folder.resolve()), ImageData, built_in=True)
+        return NamedClass(str(folder.resolve()), ImageData, built_in=True)
     require(
         not folder.is_file() or folder.suffix == ".py", f"{name} is a file. Give a folder of images; unpack it first."
     )
@@ -57,7 +57,7 @@ def _names_class(name: str) -> bool:
     return "." in name or ":" in name
 
 
-def _find_class(name: str, base: type, wanted: str) -> Choice:
+def _find_class(name: str, base: type, wanted: str) -> NamedClass:
     _share_lightning()
     require(not name.endswith(".py"), f"Name the class too, as in {name}:MyClass.")
     home, _, class_name = name.rpartition(":" if ":" in name else ".")
@@ -72,7 +72,7 @@ def _find_class(name: str, base: type, wanted: str) -> Choice:
         raise unknown(f"class in {home}:", class_name, own)
     kind = getattr(module, class_name)
     require(isinstance(kind, type) and issubclass(kind, base), f"{name} is not {wanted} class.")
-    return Choice(name, kind)
+    return NamedClass(name, kind)
 
 
 def _import_module(home: str, name: str) -> ModuleType:

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from harness.callbacks import nvml, step_timer
+from harness.config.options import from_arguments
 from harness.report.analysis import groups_of
-from harness.run.options import from_arguments
 from harness.study.bench import Bench
 from harness.study.plan import make_plan
 from harness.study.sharing import SharedGpu

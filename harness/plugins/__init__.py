@@ -1,0 +1,1 @@
+"""What `harness.Trainer` adds to Lightning's. Each part undoes itself in teardown."""
