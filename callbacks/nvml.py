@@ -42,7 +42,7 @@ class Card:
                 self._handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
             if self._handle is None:
                 self._handle = pynvml.nvmlDeviceGetHandleByUUID(f"MIG-{uuid}")
-        except pynvml.NVMLError as error:
+        except (pynvml.NVMLError, AttributeError) as error:
             self._notice(error)
 
     def _notice(self, reason: object) -> None:
@@ -50,15 +50,18 @@ class Card:
             _log.warning("NVML cannot give some of this GPU's figures (%s), so they are left out.", reason)
         self._noticed = True
 
-    def _read(self, name: str, query: Callable[[Any, Any], Any]) -> Any:
+    def _read(self, name: str, *queries: Callable[[Any, Any], Any]) -> Any:
+        """The first answer. NVML removes calls and adds others, so the driver or the package may lack any of them."""
         if self._handle is None or name in self._failed:
             return None
-        try:
-            return query(self._nvml, self._handle)
-        except self._nvml.NVMLError as error:
-            self._failed.add(name)
-            self._notice(f"{name}: {error}")
-            return None
+        for query in queries:
+            try:
+                return query(self._nvml, self._handle)
+            except (self._nvml.NVMLError, AttributeError) as error:
+                reason = f"{name}: {error}"
+        self._failed.add(name)
+        self._notice(reason)
+        return None
 
     def used_mib(self) -> float | None:
         """By every process on the card, without the driver's own share."""
@@ -79,13 +82,21 @@ class Card:
         return self._read("energy", lambda nvml, card: nvml.nvmlDeviceGetTotalEnergyConsumption(card) / 1000)
 
     def temperature_c(self) -> float | None:
-        return self._read("temperature", lambda nvml, card: nvml.nvmlDeviceGetTemperature(card, 0))
+        return self._read(
+            "temperature",
+            lambda nvml, card: nvml.nvmlDeviceGetTemperatureV(card, 0),
+            lambda nvml, card: nvml.nvmlDeviceGetTemperature(card, 0),
+        )
 
     def clock_mhz(self) -> float | None:
         return self._read("clock", lambda nvml, card: nvml.nvmlDeviceGetClockInfo(card, nvml.NVML_CLOCK_SM))
 
     def throttling(self) -> list[str] | None:
-        bits = self._read("throttling", lambda nvml, card: nvml.nvmlDeviceGetCurrentClocksThrottleReasons(card))
+        bits = self._read(
+            "throttling",
+            lambda nvml, card: nvml.nvmlDeviceGetCurrentClocksEventReasons(card),
+            lambda nvml, card: nvml.nvmlDeviceGetCurrentClocksThrottleReasons(card),
+        )
         return None if bits is None else sorted({reason for bit, reason in _THROTTLING.items() if bits & bit})
 
     def driver(self) -> str | None:
