@@ -20,9 +20,9 @@ class GpuMemory(Callback):
     A figure that cannot be read is left out.
 
     Tags:
-        memory/allocated_peak_mib, memory/reserved_peak_mib: the peaks so far in torch's allocator.
+        memory/allocated_peak_mib, memory/reserved_peak_mib: the peaks in torch's allocator since `fit` began.
         memory/device_used_mib, gpu/utilization_percent: of the whole card, from NVML.
-        memory/host_rss_mib: this process's resident memory. Without a GPU, it is the only tag.
+        memory/host_rss_mib: this process's resident memory, without mapped files. Without a GPU, it is the only tag.
     """
 
     def __init__(self) -> None:
@@ -37,10 +37,14 @@ class GpuMemory(Callback):
         return {**vars(self), "_card": None}
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._device = trainer.strategy.root_device
-        if self._device.type == "cuda":
-            self._card = self._card or Card(self._device)
-            torch.cuda.reset_peak_memory_stats(self._device)
+        device = trainer.strategy.root_device
+        if stage == "fit" or device != self._device:  # the module may be another one
+            self._peaks, self._seen, self._warmed = {}, set(), False
+        self._card = self._card if device == self._device else None
+        self._device, self._warming_up = device, False
+        if device.type == "cuda":
+            self._card = self._card or Card(device)
+            torch.cuda.reset_peak_memory_stats(device)
 
     def _begin(self, training: bool, batch: Any) -> None:
         if self._card is None:
@@ -68,7 +72,8 @@ class GpuMemory(Callback):
 
     def read(self) -> dict[str, float]:
         """The current figures, by tag."""
-        figures: dict[str, float | None] = {"memory/host_rss_mib": psutil.Process().memory_info().rss / _MIB}
+        host = psutil.Process().memory_info()
+        figures: dict[str, float | None] = {"memory/host_rss_mib": (host.rss - getattr(host, "shared", 0)) / _MIB}
         if self._card is not None:
             self._note_peaks()
             figures |= self._peaks

@@ -1,26 +1,21 @@
 """Step time, measured on the device without ever waiting for it."""
 
-import random
 import statistics
 import time
-from collections import Counter, deque
-from typing import Any, NamedTuple
+from collections import deque
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from .cadence import leading_shape, log, logging_due
+from harness.internals.fetching import call_before_fetch
 
-_KEPT = 4096
+from .cadence import leading_shape, log, logging_due
+from .timings import KEPT, Timing, Timings, shares
+
 _READ_EVERY = 64
 _SIZES_REMEMBERED = 16
-
-
-class Timing(NamedTuple):
-    step_ms: float
-    wait_ms: float
-    host_ms: float
-    samples: int
 
 
 class _HostEvent:
@@ -37,53 +32,75 @@ class _HostEvent:
 
 
 class StepTimer(Callback):
-    """Times each training batch, and logs medians on the Trainer's logging steps and at the end.
+    """Times each training batch, and logs on the Trainer's logging steps and at the end. Each `fit` starts afresh.
 
     Validation, checkpointing and the first batches of each size are left out. Memory use is bounded.
 
     Tags:
-        time/step_ms: from the start to the end of a batch, on the device.
-        time/data_wait_ms: from the end of one batch to the start of the next: loading, and the Trainer's own loop.
-        time/samples_per_s: over both, on this device.
+        time/step_ms: the median time from the start to the end of a batch, on the device.
+        time/data_wait_ms: the mean time for which the device waited while a batch was fetched and moved to it.
+        time/loop_ms: the mean of the remaining time between batches: the Trainer, callbacks and logging.
+        time/data_wait_share: the wait for data, as a share of all three.
+        time/samples_per_s: over all three, on this device.
 
     Args:
         warmup_steps: How many batches of each size to leave out.
     """
 
+    _stream: Any
+    _start: Any
+    _previous_end: Any
+    _pending: deque[tuple[Any, Any, Any, float, float, int]]
+    _spare: list[Any]
+
     def __init__(self, warmup_steps: int = 5) -> None:
         self.warmup_steps = warmup_steps
+        self._stop_listening: Callable[[], None] | None = None
         self._reset(torch.device("cpu"))
 
     def _reset(self, device: torch.device) -> None:
-        self.timed_steps = 0
-        self._device = device
-        self._stream: Any = None
-        self._seen: Counter[int] = Counter()
-        self._pending: deque[tuple[Any, Any, Any, float, int]] = deque(maxlen=_KEPT)
-        self._spare: list[Any] = []
-        self._window: deque[Timing] = deque(maxlen=_KEPT)
-        self._sample: list[Timing] = []
-        self._random = random.Random(0)
-        self._totals = [0.0, 0.0, 0]
-        self._fastest_host_ms = float("inf")
-        self._previous_end: Any = None
+        self._device, self._device_type = device, device.type
+        self._timings = Timings()
+        self._window: deque[Timing] = deque(maxlen=KEPT)
+        self._seen: dict[int, int] = {}
+        self._fetch_began: float | None = None
+        vars(self).update(_without_events())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | _without_events() | {"_stop_listening": None}
+
+    @property
+    def timed_steps(self) -> int:
+        return self._timings.count
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._reset(trainer.strategy.root_device)
+        self._release()
+        self._stop_listening = call_before_fetch(trainer, self._before_fetch)
+
+    def _release(self) -> None:
+        if self._stop_listening:
+            self._stop_listening()
+        self._stop_listening = None
+
+    def _before_fetch(self) -> None:
+        if self._fetch_began is None:
+            self._fetch_began = time.perf_counter()
 
     def _mark(self) -> Any:
         if self._spare:
             event = self._spare.pop()
         else:
-            event = torch.cuda.Event(enable_timing=True) if self._device.type == "cuda" else _HostEvent()
-        if self._device.type == "mps":  # it has no event that can be read late
+            event = torch.cuda.Event(enable_timing=True) if self._device_type == "cuda" else _HostEvent()
+        if self._device_type == "mps":  # it has no event that can be read late
             torch.mps.synchronize()
         event.record(self._stream)
         return event
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._stream = torch.cuda.current_stream(self._device) if self._device.type == "cuda" else None
+        self._stream = torch.cuda.current_stream(self._device) if self._device_type == "cuda" else None
         self._previous_end = self._mark()
+        self._fetch_began = time.perf_counter()  # starting the loader's workers is a wait for data too
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._previous_end = None
@@ -94,84 +111,77 @@ class StepTimer(Callback):
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         self._start = self._mark()
         self._host_start = time.perf_counter()
+        self._fetch_s = 0.0 if self._fetch_began is None else self._host_start - self._fetch_began
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        host_ms = 1000 * (time.perf_counter() - self._host_start)
+        host_s = time.perf_counter() - self._host_start
         end = self._mark()
-        samples = (leading_shape(batch) or (0,))[0]
-        size = samples if samples in self._seen or len(self._seen) < _SIZES_REMEMBERED else -1
-        self._seen[size] += 1
-        if self._seen[size] > self.warmup_steps:
-            self._pending.append((self._previous_end, self._start, end, host_ms, samples))
-        self._previous_end = end
+        samples, seen = (leading_shape(batch) or (0,))[0], self._seen
+        size = samples if samples in seen or len(seen) < _SIZES_REMEMBERED else -1
+        seen[size] = count = seen.get(size, 0) + 1
+        if count > self.warmup_steps:
+            self._pending.append((self._previous_end, self._start, end, self._fetch_s, host_s, samples))
+        self._previous_end, self._fetch_began = end, None
         if logging_due(trainer):
             self._log(trainer)
         elif len(self._pending) % _READ_EVERY == 0:
             self._collect()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._release()
         self._drain()
         self._log(trainer, finished=True)
 
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._release()
+
     def _drain(self) -> None:
-        if self._pending and self._device.type == "cuda":
+        if self._pending and self._device_type == "cuda":
             self._pending[-1][2].synchronize()
         self._collect()
 
     def _collect(self) -> None:
         """Reads the batches that the device has finished."""
         while self._pending and self._pending[0][2].query():
-            previous_end, start, end, host_ms, samples = self._pending.popleft()
-            wait_ms = self._typical_wait() if previous_end is None else previous_end.elapsed_time(start)
-            self._record(Timing(start.elapsed_time(end), wait_ms, host_ms, samples))
-            self._spare += [start] if previous_end is None else [start, previous_end]
-
-    def _typical_wait(self) -> float:
-        """Stands in for a wait that validation or a checkpoint hid."""
-        return self._totals[1] / max(1, self.timed_steps)
+            previous_end, start, end, fetch_s, host_s, samples = self._pending.popleft()
+            wait_ms = 1000 * fetch_s
+            if previous_end is None:  # validation or a checkpoint hid the gap, and left the device idle
+                loop_ms = self._timings.loop_ms / max(1, self._timings.count)
+            else:
+                gap_ms = previous_end.elapsed_time(start)
+                if gap_ms < wait_ms:  # the device was still busy for the rest of the fetch
+                    wait_ms = gap_ms
+                loop_ms = gap_ms - wait_ms
+                self._spare.append(previous_end)
+            self._record(Timing(start.elapsed_time(end), wait_ms, 1000 * host_s, samples, loop_ms))
+            self._spare.append(start)
 
     def _record(self, timing: Timing) -> None:
-        self.timed_steps += 1
         self._window.append(timing)
-        self._totals[0] += timing.step_ms
-        self._totals[1] += timing.wait_ms
-        self._totals[2] += timing.samples
-        self._fastest_host_ms = min(self._fastest_host_ms, timing.host_ms)
-        if len(self._sample) < _KEPT:
-            self._sample.append(timing)
-        elif (slot := self._random.randrange(self.timed_steps)) < _KEPT:  # keeps a fair sample of all steps
-            self._sample[slot] = timing
+        self._timings.add(timing)
 
     def _log(self, trainer: Trainer, finished: bool = False) -> None:
         self._collect()
         if not self._window:
             return
-        steps, waits, _, samples = zip(*self._window, strict=True)
+        steps, waits, _, samples, loops = zip(*self._window, strict=True)
         self._window.clear()
-        metrics = {"time/step_ms": statistics.median(steps), "time/data_wait_ms": statistics.median(waits)}
-        if any(samples):
-            metrics["time/samples_per_s"] = 1000 * sum(samples) / (sum(steps) + sum(waits))
-        log(trainer, metrics, finished)
+        figures = shares(sum(steps), sum(waits), sum(loops), sum(samples), len(steps))
+        figures["step_ms"] = statistics.median(steps)
+        log(trainer, {f"time/{name}": value for name, value in figures.items()}, finished)
 
     def summary(self) -> dict[str, float]:
-        """Figures over the whole run; empty if no batch came after the warm-up. It waits for the device.
+        """Figures over the last `fit`; empty if no batch came after the warm-up. It waits for the device.
 
+        `mean_step_ms`, `data_wait_ms` and `loop_ms` add up to `mean_cycle_ms`.
         `host_ms` is the least time that the host took to launch a step.
         """
         self._drain()
-        if not self._sample:
-            return {}
-        steps = sorted(timing.step_ms for timing in self._sample)
-        step_total, wait_total, samples = self._totals
-        figures = {
-            "timed_steps": self.timed_steps,
-            "step_ms": statistics.median(steps),
-            "step_p95_ms": steps[round(0.95 * (len(steps) - 1))],
-            "step_iqr_ms": steps[round(0.75 * (len(steps) - 1))] - steps[round(0.25 * (len(steps) - 1))],
-            "data_wait_ms": statistics.median(timing.wait_ms for timing in self._sample),
-            "mean_cycle_ms": (step_total + wait_total) / self.timed_steps,
-            "host_ms": self._fastest_host_ms,
-        }
-        return figures | ({"samples_per_s": 1000 * samples / (step_total + wait_total)} if samples else {})
+        return self._timings.summary()
+
+
+def _without_events() -> dict[str, Any]:
+    """The state that holds CUDA objects, which cannot be pickled, emptied."""
+    return {"_stream": None, "_start": None, "_previous_end": None, "_pending": deque(maxlen=KEPT), "_spare": []}

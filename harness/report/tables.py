@@ -39,6 +39,7 @@ def _bench_columns() -> dict[str, Callable[[Row], str]]:
         "p95 ms": _mean("step_p95_ms"),
         "IQR ms": _mean("step_iqr_ms"),
         "Wait ms": _mean("data_wait_ms"),
+        "Loop ms": _mean("loop_ms"),
         "Samples/s": _mean("samples_per_s"),
         "Speed-up": lambda row: speedup_text(row.speedup),
         "Allocated MiB": _mean("allocated_mib"),

@@ -113,7 +113,7 @@ class Bench(StepTimer):
 
     def _seconds_launched(self, steps: int, elapsed: float) -> float:
         """The host launches graphs far ahead of the device, so its own clock would stop slow steps much too late."""
-        return max(elapsed, steps * self._totals[0] / max(1, self.timed_steps) / 1000)
+        return max(elapsed, steps * self._timings.step_ms / max(1, self.timed_steps) / 1000)
 
     def _record(self, timing: step_timer.Timing) -> None:
         super()._record(timing)

@@ -1,5 +1,6 @@
 """StepTimer and GpuMemory, in a stock Trainer."""
 
+import itertools
 import pickle
 import sys
 import time
@@ -30,9 +31,9 @@ class Recorder(Logger):
         pass
 
 
-def fit(module, callback, device="cpu", steps=20):
+def fit(module, callback, device="cpu", steps=20, **options):
     recorder = Recorder()
-    options = {"enable_checkpointing": False, "enable_progress_bar": False, "log_every_n_steps": 5}
+    options |= {"enable_checkpointing": False, "enable_progress_bar": False, "log_every_n_steps": 5}
     L.Trainer(accelerator=device, max_steps=steps, callbacks=[callback], logger=recorder, **options).fit(module)
     return recorder.points
 
@@ -42,11 +43,11 @@ def test_callbacks_work_alone_log_on_the_trainers_steps_and_pickle(device, kind)
     callback = pickle.loads(pickle.dumps(kind()))
     points = fit(subjects.Regression(), callback, device)
     own = {tag: values for tag, values in points.items() if tag.startswith(("time/", "memory/", "gpu/"))}
-    assert len(own) == {StepTimer: 3, GpuMemory: 1 if device == "cpu" else 5}[kind]
+    assert len(own) == {StepTimer: 5, GpuMemory: 1 if device == "cpu" else 5}[kind]
     for tag, values in own.items():
         assert f"{tag}" in kind.__doc__
         assert 19 in values and values.keys() <= points["train/loss"].keys()
-        assert min(values.values()) > 0 or "utilization" in tag
+        assert min(values.values()) > 0 or tag in ("gpu/utilization_percent", "time/loop_ms")
 
 
 class Clock:
@@ -84,11 +85,59 @@ def test_a_loader_delay_appears_only_as_data_wait(monkeypatch):
     assert timer.summary()["mean_cycle_ms"] == pytest.approx(32)
 
 
+@pytest.mark.parametrize("validate_every", [None, 4])
+def test_a_rare_stall_counts_in_full_and_a_slow_callback_is_no_wait_for_data(monkeypatch, validate_every):
+    clock, fetched = Clock(), itertools.count(1)
+    monkeypatch.setattr(step_timer, "time", clock)
+
+    class Stalling(subjects.Regression):
+        def training_step(self, batch, batch_idx):
+            clock.now += 0.002
+            return super().training_step(batch, batch_idx)
+
+        def on_train_batch_end(self, *_):
+            clock.now += 0.001
+
+        def validation_step(self, batch, batch_idx):
+            clock.now += 100
+
+        def train_dataloader(self):
+            def collate(samples):
+                clock.now += 0.056 * (next(fetched) % 8 == 1)
+                return torch.utils.data.default_collate(samples)
+
+            return torch.utils.data.DataLoader(subjects.points(192), 4, collate_fn=collate)
+
+    timer = StepTimer(warmup_steps=2)
+    points = fit(Stalling(), timer, steps=42, val_check_interval=validate_every)
+    expected = {"mean_step_ms": 2, "data_wait_ms": 7, "loop_ms": 1, "mean_cycle_ms": 10, "data_wait_share": 0.7}
+    assert {key: timer.summary()[key] for key in expected} == pytest.approx(expected)
+    assert points["time/data_wait_share"][9] == pytest.approx(56 / (56 + 5 * 3))
+
+
+def test_callbacks_serve_repeated_calls_without_a_logger_and_leave_the_trainer_as_it_was(device):
+    timers, memory, module = [StepTimer(), StepTimer(warmup_steps=1)], GpuMemory(), subjects.Regression()
+    options = {"enable_checkpointing": False, "enable_progress_bar": False, "logger": False}
+    trainer = L.Trainer(accelerator=device, devices=1, max_epochs=1, callbacks=[*timers, memory], **options)
+    before = set(vars(trainer.fit_loop.epoch_loop))
+    trainer.validate(module, verbose=False)
+    assert timers[0].summary() == {} and memory.latest["memory/host_rss_mib"] > 0
+    for trainer.fit_loop.max_epochs, steps in ((1, 12), (3, 24)):
+        trainer.fit(module)
+        trainer.validate(module, verbose=False)
+        copies = pickle.loads(pickle.dumps([*timers, memory]))
+        assert [timer.summary()["timed_steps"] for timer in copies[:2]] == [steps - 5, steps - 1]
+    trainer.fit_loop.max_epochs = 4
+    with pytest.raises(KeyError):
+        trainer.fit(subjects.Broken())
+    assert set(vars(trainer.fit_loop.epoch_loop)) == before
+
+
 def test_the_timers_memory_is_bounded_and_its_sample_fair():
     timer = StepTimer()
     for step in range(50_000):
         timer._record(step_timer.Timing(step, 0.1, 0.1, 1))
-    assert max(len(timer._sample), len(timer._window)) == 4096
+    assert max(len(timer._timings.kept_steps), len(timer._window)) == 4096
     assert timer.summary()["step_ms"] == pytest.approx(25_000, rel=0.05)
 
 
@@ -155,3 +204,17 @@ def test_what_nvml_lacks_gives_one_notice_and_no_figure(card, monkeypatch, caplo
     reader = card()
     assert [(reader.used_mib(), reader.utilization_percent()) for _ in range(3)] == [(used, None)] * 3
     assert len(caplog.records) == 1
+
+
+@pytest.mark.parametrize(("kept", "expected"), [("new", (61, ["power cap"])), ("old", (60, [])), (None, (None, None))])
+def test_nvml_calls_that_were_removed_or_not_yet_added_are_passed_over(card, monkeypatch, kept, expected):
+    calls = {
+        "new": {"nvmlDeviceGetTemperatureV": 61, "nvmlDeviceGetCurrentClocksEventReasons": 4},
+        "old": {"nvmlDeviceGetTemperature": 60, "nvmlDeviceGetCurrentClocksThrottleReasons": 0},
+    }
+    for name in (*calls["new"], *calls["old"], "nvmlMemory_v2"):
+        monkeypatch.delattr(pynvml, name, raising=False)
+    for name, value in calls.get(kept, {}).items():
+        monkeypatch.setattr(pynvml, name, lambda *_, value=value: value, raising=False)
+    reader = card()
+    assert (reader.temperature_c(), reader.throttling(), reader.used_mib()) == (*expected, None)
