@@ -1,39 +1,35 @@
-"""The networks that `--model` can name, and the input that each expects."""
+"""The networks that `--model` can name."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-
-from torch import nn
-
-from harness.errors import unknown
+from harness.errors import require, unknown
 from harness.models import networks
+from harness.models.network import Network
+from harness.models.timm_models import TIMM, find_timm
+from harness.models.torchvision_models import TORCHVISION, find_torchvision, torchvision_names
 
-TORCHVISION = "torchvision:"
-
-
-@dataclass(frozen=True)
-class Network:
-    build: Callable[[int], nn.Module]
-    input_shape: tuple[int, int, int]
-    synthetic_classes: int
-    any_size: bool = False
-
+__all__ = ["TORCHVISION", "Network", "find_network", "is_catalogued"]
 
 _OWN = {
-    "vgg16": Network(networks.vgg16, (3, 32, 32), 10),
-    "simple_cnn": Network(networks.simple_cnn, (3, 32, 32), 10),
-    "conv_probe": Network(networks.conv_probe, (2048, 1, 1), 128),
+    name: Network(name, builder, shape, classes)
+    for name, builder, shape, classes in (
+        ("vgg16", networks.vgg16, (3, 32, 32), 10),
+        ("simple_cnn", networks.simple_cnn, (3, 32, 32), 10),
+        ("conv_probe", networks.conv_probe, (2048, 1, 1), 128),
+    )
 }
 
 
-def find_network(name: str) -> Network:
-    if name.lower() in _OWN:
-        return _OWN[name.lower()]
-    from torchvision import models  # slow to import
+def is_catalogued(name: str) -> bool:
+    """Whether a name is meant for a library's network, rather than for a class."""
+    return name.lower().startswith((TORCHVISION, TIMM))
 
-    available = [TORCHVISION + known for known in models.list_models(models)]
-    if name.lower() not in available:
-        raise unknown("model", name, [*_OWN, *available])
-    builder = name.lower().removeprefix(TORCHVISION)
-    side = models.get_model_weights(builder).DEFAULT.transforms().crop_size[0]
-    return Network(lambda classes: models.get_model(builder, num_classes=classes), (3, side, side), 1000, any_size=True)
+
+def find_network(name: str, pretrained: bool = False) -> Network:
+    """Nothing is downloaded until it is built."""
+    if name.lower().startswith(TIMM):
+        return find_timm(name[len(TIMM) :].strip(), pretrained)
+    if name.lower() in _OWN:
+        require(not pretrained, f"{name} has no pretrained weights. Choose a timm:NAME or torchvision:NAME model.")
+        return _OWN[name.lower()]
+    if name.lower() not in torchvision_names():
+        raise unknown("model", name, [*_OWN, *torchvision_names()])
+    return find_torchvision(name.lower().removeprefix(TORCHVISION), pretrained)
