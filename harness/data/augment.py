@@ -1,5 +1,6 @@
 """Random choices for an epoch, and turning uint8 images into a batch on their device."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
@@ -20,6 +21,16 @@ class Augmentation:
     flip: bool = False
     shift: int = 0
     cutout: int = 0
+    random_crop: float = 0.0
+    color_jitter: float = 0.0
+    mixup: float = 0.0
+    cutmix: float = 0.0
+    transform: Callable[..., Any] | None = None
+
+    @property
+    def needs_pipeline(self) -> bool:
+        """Whether there is more to do than one `BatchMaker` can."""
+        return bool(self.random_crop or self.color_jitter or self.mixup or self.cutmix) or self.transform is not None
 
     def plan(self, split: Split, seed: tuple[int, int] | None) -> Tensor:
         """A row per sample: image, label, shift down, shift across, flip, and the cutout's top and left.
@@ -74,7 +85,7 @@ class BatchMaker:
         return images, labels
 
     def with_torch(self, pixels: Tensor, plan: Tensor, first: int, count: int) -> tuple[Tensor, Tensor]:
-        rows, labels, down, across, flip, top, left = plan[first : first + count].T[:, :, None, None]
+        rows, labels, down, across, flip = plan[first : first + count, :5].T[:, :, None, None]
         _, height, width, _ = pixels.shape
         y, x = torch.arange(height, device=plan.device)[:, None], torch.arange(width, device=plan.device)
         if self.augmentation.flip or self.augmentation.shift:
@@ -83,9 +94,17 @@ class BatchMaker:
         else:
             images = pixels.index_select(0, rows.flatten())
         images = torch.addcmul(self.affine[1], images.float(), self.affine[0])
-        if side := self.augmentation.cutout:
-            images.masked_fill_(((y >= top) & (y < top + side) & (x >= left) & (x < left + side))[..., None], 0)
+        cut_out(images, plan[first : first + count], self.augmentation.cutout)
         return images.permute(0, 3, 1, 2).to(self.dtype).contiguous(memory_format=self.layout), labels.flatten().clone()
+
+
+def cut_out(images: Tensor, plan: Tensor, side: int) -> None:
+    """Blanks each sample's square in normalised images of shape (count, height, width, channels)."""
+    if side:
+        top, left = plan[:, 5:].T[:, :, None, None]
+        y, x = (torch.arange(length, device=plan.device) for length in images.shape[1:3])
+        y = y[:, None]
+        images.masked_fill_(((y >= top) & (y < top + side) & (x >= left) & (x < left + side))[..., None], 0)
 
 
 @cache

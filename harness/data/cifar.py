@@ -42,4 +42,4 @@ def cifar10(folder: Path, size: tuple[int, int], limit_bytes: float) -> Dataset:
     for name, part in zip(("train", "test"), parts, strict=True):
         pixels = part.data if size == (32, 32) else [fit_image(Image.fromarray(image), size) for image in part.data]
         splits[name] = Split.whole(torch.from_numpy(np.ascontiguousarray(pixels)), torch.tensor(part.targets))
-    return Dataset(parts[0].classes, splits)
+    return Dataset(parts[0].classes, splits, "cifar10")

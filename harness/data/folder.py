@@ -1,27 +1,97 @@
-"""A folder of images: decoded once and cached if it fits, otherwise left to stream."""
+"""A folder of images: listed, identified, divided into splits, and cached if there is room."""
 
 import hashlib
-import os
-import zipfile
 from collections import Counter
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
-from filelock import FileLock
-from tqdm import tqdm
 
-from harness.data.decoding import decode
-from harness.data.images import UnreadableImage, read_image
-from harness.data.listing import Listing
-from harness.data.samples import Dataset, Split
-from harness.errors import HarnessError, require
-from harness.files import cache_folder, replacing
+from harness.data.cache import cached
+from harness.data.decoding import FileImages
+from harness.data.identity import identify, scrambled
+from harness.data.images import Frame, UnreadableImage, open_image
+from harness.data.listing import Listing, list_everything, list_folder
+from harness.data.request import DataRequest
+from harness.data.room import NoRoom, Shelf
+from harness.data.samples import Dataset, Images, Split
+from harness.data.sides import Files, Rows, divide, is_runs_own
+from harness.errors import require
 from harness.notices import notice
 
 LARGEST_DEFAULT_SIDE = 224
-_CACHE_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Folder:
+    """`ImageData` describes the arguments."""
+
+    root: Path
+    needs: DataRequest
+    size: tuple[int, int] | None
+    crops: bool
+    val_fraction: float
+    split_seed: int
+    workers: int
+    skip_corrupt: bool
+
+    def load(self) -> Dataset:
+        needs, shelf = self.needs, Shelf(self.root)
+        if needs.sole_split == "predict" and needs.classes:
+            classes, listings = needs.classes, {"predict": list_everything(self.root, needs.classes)}
+        else:
+            classes, listings = list_folder(self.root, needs.classes, needs.sole_split)
+        files, rows = _identified(self.root, listings, shelf)
+        if list(rows) == ["val"] and needs.history and is_runs_own(files, needs.history):
+            rows = {"train": rows["val"]}
+        fingerprint = _fingerprint(classes, files, rows)
+        unopened = np.flatnonzero(files.identities == 0)
+        if len(unopened) and not self.skip_corrupt:
+            raise UnreadableImage(files.paths[unopened[0]], "it is missing, not permitted, or not a regular file")
+        rows = self._without(rows, unopened)
+        size = self.size or usual_size([files.paths[row] for row in rows.get("train", next(iter(rows.values())))])
+        cropping = self.crops and "train" in rows
+        frame, first = (Frame.for_cropping(size), rows["train"]) if cropping else (Frame(size), _all(rows))
+        training, unreadable = self._decoded(files, first, frame, shelf)
+        rows = self._without(rows, unreadable)
+        rows, held_out = divide(files, rows, self.val_fraction, self.split_seed, needs.history)
+        evaluation, skipped = training, [*unopened, *unreadable]
+        if cropping and len(rows) > 1:
+            rest = _all({name: chosen for name, chosen in rows.items() if name != "train"})
+            evaluation, unreadable = self._decoded(files, rest, Frame(size), shelf)
+            rows, skipped = self._without(rows, unreadable), [*skipped, *unreadable]
+        if skipped:
+            some = ", ".join(files.paths[row] for row in skipped[:3]) + ", ..." * (len(skipped) > 3)
+            notice(f"Skipped {len(skipped)} unreadable image(s): {some}")
+        splits = {name: _split(files, rows[name], size, training if name == "train" else evaluation) for name in rows}
+        identities = {name: files.identities[rows.get(name, [])] for name in ("train", "val")}
+        return Dataset(classes, splits, fingerprint, held_out, len(skipped), identities)
+
+    def _decoded(self, files: Files, wanted: np.ndarray, frame: Frame, shelf: Shelf) -> tuple[Images, np.ndarray]:
+        """The images, and which of those wanted are known to be unreadable."""
+        streamed = FileImages(files.paths, frame, self.workers)
+        try:
+            mapped = cached(streamed, files.identities, wanted, shelf, self.skip_corrupt)
+            return mapped, wanted[mapped.slots[wanted] < 0]
+        except (NoRoom, OSError) as error:
+            reason = error if isinstance(error, NoRoom) else f"{error.strerror}. Set HARNESS_CACHE to another folder"
+            notice(f"The images are decoded as they are needed, since {shelf.folder} cannot hold them: {reason}.")
+        surveyed = streamed.survey(wanted) if self.skip_corrupt else ()
+        return streamed, np.array([row for _, (_, _, failures) in surveyed for row in failures], dtype=int)
+
+    def _without(self, rows: Rows, unreadable: np.ndarray) -> Rows:
+        rows = {name: listed[~np.isin(listed, unreadable)] for name, listed in rows.items()}
+        for name, left in rows.items():
+            require(len(left), f"None of the {name} images in {self.root} can be read.")
+        return rows
+
+
+def folder_fingerprint(root: Path) -> str:
+    """What `Dataset.fingerprint` would be, without decoding anything."""
+    classes, listings = list_folder(root, None, "train")
+    return _fingerprint(classes, *_identified(root, listings, Shelf(root)))
 
 
 def usual_size(paths: list[str]) -> tuple[int, int]:
@@ -29,81 +99,33 @@ def usual_size(paths: list[str]) -> tuple[int, int]:
     sizes: Counter[tuple[int, int]] = Counter()
     for path in paths[:: max(1, len(paths) // 32)]:
         with suppress(UnreadableImage):  # reported when the whole set is read
-            sizes[read_image(path, None).shape[:2]] += 1
+            sizes[open_image(path).size[::-1]] += 1
     largest = (LARGEST_DEFAULT_SIDE, LARGEST_DEFAULT_SIDE)
     size = sizes.most_common(1)[0][0] if sizes else largest
     return size if max(size) <= LARGEST_DEFAULT_SIDE else largest
 
 
-def load_folder(
-    root: Path,
-    classes: list[str],
-    listings: dict[str, Listing],
-    size: tuple[int, int],
-    *,
-    limit_bytes: float,
-    workers: int,
-    skip_corrupt: bool,
-) -> Dataset:
-    resident = sum(len(listing.paths) for listing in listings.values()) * size[0] * size[1] * 3 <= limit_bytes
-    splits, skipped = {}, []
+def _identified(root: Path, listings: dict[str, Listing], shelf: Shelf) -> tuple[Files, Rows]:
+    paths: list[str] = []
+    rows = {}
     for name, listing in listings.items():
-        pixels, good = None, np.ones(len(listing.paths), dtype=bool)
-        if resident or skip_corrupt:
-            key = hashlib.sha256(os.fsencode(f"{root}|{name}|{size}|{resident}")).hexdigest()[:24]
-            cache = cache_folder() / "images" / f"{key}.npz"
-            decoded, good = _cached(cache, listing.paths, size, workers, resident, skip_corrupt)
-            pixels = torch.from_numpy(decoded) if resident else None
-        require(good.any(), f"None of the {name} images in {root} can be read.")
-        skipped += [listing.paths[row] for row in np.flatnonzero(~good)]
-        rows = torch.from_numpy(np.flatnonzero(good))
-        splits[name] = Split(torch.tensor(listing.labels), rows, size, pixels, listing.paths)
-    if skipped:
-        notice(f"Skipped {len(skipped)} unreadable image(s): {', '.join(skipped[:3])}{', ...' * (len(skipped) > 3)}")
-    return Dataset(classes, splits, len(skipped))
+        rows[name] = len(paths) + np.arange(len(listing.paths))
+        paths += listing.paths
+    labels = np.concatenate([listing.labels for listing in listings.values()], dtype=np.int64)
+    return Files(root, paths, labels, identify(paths, shelf.entry("files").with_suffix(".identities"))), rows
 
 
-def _cached(
-    cache: Path, paths: list[str], size: tuple[int, int], workers: int, keep: bool, skip_corrupt: bool
-) -> tuple[np.ndarray, np.ndarray]:
-    """The pixels (none unless `keep`), and which files could be read."""
-    fingerprint = _fingerprint(paths)
-    # A damaged cache fails the archive's checksums, and is made again.
-    with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile), np.load(cache) as stored:
-        if stored["fingerprint"] == fingerprint and (skip_corrupt or stored["good"].all()):
-            return stored["pixels"], stored["good"]
-    pixels, good = _decode_all(paths, size, workers, keep, skip_corrupt)
-    try:
-        with FileLock(cache.with_suffix(".lock")), replacing(cache) as file:
-            np.savez(file, fingerprint=fingerprint, pixels=pixels, good=good)
-    except (HarnessError, OSError):
-        notice(f"Cannot write to {cache.parent}, so images are decoded on every run. Set HARNESS_CACHE to a folder.")
-    return pixels, good
+def _fingerprint(classes: list[str], files: Files, rows: Rows) -> str:
+    digest = hashlib.sha256(ascii(classes).encode())
+    for name, listed in sorted(rows.items()):
+        digest.update(name.encode() + np.sort(scrambled(files.identities[listed], files.labels[listed])).tobytes())
+    return digest.hexdigest()[:16]
 
 
-def _fingerprint(paths: list[str]) -> str:
-    digest = hashlib.sha256(str(_CACHE_FORMAT).encode())
-    for path in paths:
-        with suppress(OSError):  # decoding reports it
-            status = os.stat(path)  # noqa: PTH116 - a Path for each of a million files is slow
-            # ctime also catches a file that was replaced with its modification time kept.
-            digest.update(f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}".encode())
-        digest.update(os.fsencode(path))
-    return digest.hexdigest()
+def _all(rows: Rows) -> np.ndarray:
+    return np.concatenate(list(rows.values()))
 
 
-def _decode_all(
-    paths: list[str], size: tuple[int, int], workers: int, keep: bool, skip_corrupt: bool
-) -> tuple[np.ndarray, np.ndarray]:
-    pixels = np.empty((len(paths) if keep else 0, *size, 3), dtype=np.uint8)
-    good = np.ones(len(paths), dtype=bool)
-    batches = torch.arange(len(paths)).split(256)
-    with tqdm(total=len(paths), desc="Decoding", unit=" images", leave=False, delay=1, disable=None) as bar:
-        for rows, (images, failures) in zip(batches, decode(paths, size, batches, workers), strict=True):
-            if failures and not skip_corrupt:
-                raise next(iter(failures.values()))
-            good[list(failures)] = False
-            if keep:
-                pixels[rows.numpy()] = images.numpy()
-            bar.update(len(rows))
-    return pixels, good
+def _split(files: Files, chosen: np.ndarray, size: tuple[int, int], images: Images) -> Split:
+    paths = [files.paths[row] for row in chosen]
+    return Split(torch.from_numpy(files.labels[chosen]), torch.arange(len(chosen)), size, images, chosen, paths)

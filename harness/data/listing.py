@@ -1,17 +1,15 @@
 """Finding the images in a folder, and their classes."""
 
-import os
-import unicodedata
-from collections.abc import Iterator
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
+from unicodedata import normalize
 
-from harness.data.images import EXTENSIONS
+from harness.data.layout import find_splits, question_classes
+from harness.data.walking import Walk, loose_images, subfolders
 from harness.errors import InputError, require
 from harness.notices import notice
 
-_SPLITS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
-_UNSUPPORTED = {".cr2", ".dcm", ".dng", ".exr", ".heic", ".heif", ".jxl", ".nef", ".svg"}
 UNLABELLED = -1
 
 
@@ -29,12 +27,18 @@ def list_folder(root: Path, classes: list[str] | None, sole_split: str) -> tuple
         classes: A trained model's class map. By default the training set makes it.
         sole_split: The split that bare class folders are taken for.
     """
-    folders = _split_folders(root) or {sole_split: root}
+    folders = _split_folders(root, classes or []) or {sole_split: root}
     require("train" in folders or classes, f"{root} has no train/ folder. Add one, with a folder per class.")
-    found = {split: _by_class(folder, labelled=split != "test") for split, folder in folders.items()}
+    walk = Walk()
+    found = {split: _by_class(folder, walk, labelled=split != "test") for split, folder in folders.items()}
     if classes is None:
         classes = list(found["train"])
-        require(len(classes) > 1, f"{folders['train']} has only the class '{classes[0]}'. It needs at least two.")
+        require(
+            len(classes) > 1,
+            f"{folders['train']} has only the class '{classes[0]}'. It needs at least two. If the classes are inside "
+            "that folder, give it as --data.",
+        )
+        question_classes(folders["train"], _children(folders["train"]))
     numbers = {name: number for number, name in enumerate(classes)} | {"": UNLABELLED}
     listings = {}
     for split, files in found.items():
@@ -47,66 +51,44 @@ def list_folder(root: Path, classes: list[str] | None, sole_split: str) -> tuple
     return classes, listings
 
 
-def _split_folders(root: Path) -> dict[str, Path]:
-    folders: dict[str, Path] = {}
-    others = []
-    for entry in filter(os.DirEntry.is_dir, _entries(root)):
-        if split := _SPLITS.get(entry.name.lower()):
-            require(split not in folders, f"{root} has two {split} folders. Keep one.")
-            folders[split] = Path(entry.path)
-        else:
-            others.append(entry.name)
-    # Pictures of trains are a class like any other.
-    if list(folders) == ["train"] and others and not any(map(os.DirEntry.is_dir, _entries(folders["train"]))):
-        return {}
-    if folders and others:
-        notice(f"Only train/, val/ and test/ are read in {root}, not {', '.join(others[:5])}.")
+def list_everything(root: Path, classes: list[str]) -> Listing:
+    """Every image at any depth. The labels come from the depth at which most folders have a class's name."""
+    numbers, walk = {name: number for number, name in enumerate(classes)}, Walk()
+    paths = loose_images(root)
+    for name, folder in subfolders(root).items():
+        paths += walk.images(folder, name if name in numbers else "")
+    require(paths, f"{root} holds no images.")
+    parts = [Path(normalize("NFC", path)).parts[len(root.parts) : -1] for path in paths]
+    known = Counter(depth for names in parts for depth, name in enumerate(names) if name in numbers)
+    depth = max(sorted(known), key=known.__getitem__, default=0)
+    return Listing(paths, [numbers.get(names[depth], UNLABELLED) if names[depth:] else UNLABELLED for names in parts])
+
+
+def _children(folder: Path) -> dict[str, list[str]]:
+    return {name: list(subfolders(path)) for name, path in subfolders(folder).items()}
+
+
+def _split_folders(root: Path, classes: list[str]) -> dict[str, Path]:
+    paths, children = subfolders(root), _children(root)
+    folders = {}
+    for split, name in find_splits(root, children, classes).items():
+        # An archive unpacked into a folder of its own name gives seg_train/seg_train/.
+        doubled = children[name] == [name] and name not in classes
+        folders[split] = subfolders(paths[name])[name] if doubled else paths[name]
     return folders
 
 
-def _by_class(folder: Path, labelled: bool) -> dict[str, list[str]]:
+def _by_class(folder: Path, walk: Walk, labelled: bool) -> dict[str, list[str]]:
     """Images with no class folder come under the name ''."""
     files: dict[str, list[str]] = {}
-    entries = _entries(folder)
-    for entry in filter(os.DirEntry.is_dir, entries):
-        if paths := list(_images(_entries(entry.path), {Path(entry.path).resolve()})):
-            require(_name(entry) not in files, f"{folder} has two folders called '{_name(entry)}'. Merge them.")
-            files[_name(entry)] = paths
+    for name, path in subfolders(folder).items():
+        if paths := walk.images(path, name):
+            files[name] = paths
         else:
-            notice(f"{entry.path} holds no images, so it is not a class.")
-    loose = list(_images([entry for entry in entries if not entry.is_dir()], set()))
+            notice(f"{path} holds no images, so it is not a class.")
+    loose = loose_images(folder)
     require(files or loose, f"{folder} holds no images. Put them in a folder per class, such as cat/1.jpg.")
     require(files or not labelled, f"The images in {folder} have no classes. Put them in a folder per class.")
     if files and loose:
         notice(f"Ignoring {len(loose)} image(s) outside any class folder, such as {loose[0]}.")
     return files or {"": loose}
-
-
-def _images(entries: list[os.DirEntry], visited: set[Path]) -> Iterator[str]:
-    unsupported = []
-    for entry in entries:
-        extension = "." + entry.name.rpartition(".")[2].lower()
-        if entry.is_dir():
-            if (real := Path(entry.path).resolve()) not in visited:  # links can form a loop
-                visited.add(real)
-                yield from _images(_entries(entry.path), visited)
-        elif extension in EXTENSIONS:
-            yield entry.path
-        elif extension in _UNSUPPORTED:
-            unsupported.append(entry.path)
-    if unsupported:
-        notice(f"Ignoring {len(unsupported)} file(s) such as {unsupported[0]}. Convert them to PNG or JPEG.")
-
-
-def _entries(folder: str | Path) -> list[os.DirEntry]:
-    try:
-        with os.scandir(folder) as entries:
-            visible = [entry for entry in entries if not entry.name.startswith((".", "__MACOSX", "@eaDir"))]
-    except OSError as error:
-        raise InputError(f"Cannot list {folder}: {error.strerror}.") from None
-    return sorted(visible, key=_name)
-
-
-def _name(entry: os.DirEntry) -> str:
-    """macOS stores accents decomposed."""
-    return unicodedata.normalize("NFC", entry.name)

@@ -5,12 +5,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from harness.data.augment import BatchMaker
-from harness.data.decoding import decode
+from harness.data.pipeline import Pipeline
 from harness.data.samples import Split
+from harness.data.upload import to_device, uploaded
 
 _PLANNER = ThreadPoolExecutor(1)
 
@@ -20,7 +22,8 @@ class ImageLoader:
     """Yields (images, labels). Across ranks, no sample is repeated.
 
     Attributes:
-        pixels: The split's images on the device, or None to stream them through `workers`.
+        pixels: The split's images on the device, or None to fetch each batch's from the host.
+        sizes: The height and width of each of `pixels`, for cropping.
         position: For training, gives the epoch and the number of its batches already done.
     """
 
@@ -28,12 +31,13 @@ class ImageLoader:
     pixels: Tensor | None
     maker: BatchMaker
     batch_size: int
-    workers: int
     rank: int = 0
     world_size: int = 1
     seed: int = 0
     position: Callable[[], tuple[int, int]] | None = None
     drop_last: bool = False
+    pipeline: Pipeline | None = None
+    sizes: np.ndarray = field(default_factory=lambda: np.empty((0, 2)))
     _ahead: dict[int | None, Future[Tensor]] = field(default_factory=dict, init=False)
 
     @cached_property
@@ -53,13 +57,15 @@ class ImageLoader:
         # A generator, so the position is read at the first batch, when a resumed Trainer has been put in place.
         epoch, done = self.position() if self.position else (None, 0)
         whole = self._ahead.pop(epoch).result() if epoch in self._ahead else self._plan(epoch)
-        plan = whole[done * self.batch_size :]
-        if self.pixels is None:
-            yield from self._streamed(plan)
+        plan, device = whole[done * self.batch_size :], self.maker.affine.device
+        if not len(plan):
             return
-        plan = self._to_device(plan)
-        if epoch is not None and plan.is_cuda:  # shuffling takes as long as dozens of graphed steps
+        if epoch is not None and device.type == "cuda":  # shuffling takes as long as dozens of graphed steps
             self._ahead = {epoch + 1: _PLANNER.submit(self._plan, epoch + 1)}
+        if self.pixels is None or self.pipeline:
+            yield from self._staged(plan, epoch or 0, done)
+            return
+        plan = to_device(plan, device)
         for first in range(0, len(plan), self.batch_size):
             yield self.maker(self.pixels, plan, first, min(self.batch_size, len(plan) - first))
 
@@ -67,16 +73,25 @@ class ImageLoader:
         plan = self.maker.augmentation.plan(self.split, None if epoch is None else (self.seed, epoch))
         return plan[self.rank :: self.world_size][: self._count].contiguous()
 
-    def _streamed(self, plan: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        batches = plan[:, 0].clone().split(self.batch_size)
-        plan[:, 0] = torch.arange(len(plan)) % self.batch_size
-        plan, first = self._to_device(plan), 0
-        for pixels, failures in decode(self.split.paths, self.split.size, batches, self.workers, pin=plan.is_cuda):
-            if failures:
-                raise next(iter(failures.values()))
-            yield self.maker(self._to_device(pixels), plan, first, len(pixels))
-            first += len(pixels)
-
-    def _to_device(self, tensor: Tensor) -> Tensor:
-        device = self.maker.affine.device
-        return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+    def _staged(self, plan: Tensor, epoch: int, done: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """Batches whose images are first fetched from the host, or that go through the pipeline."""
+        device, pipeline, crops = self.maker.affine.device, self.pipeline, self.maker.augmentation.random_crop
+        batches = [rows.numpy() for rows in plan[:, 0].clone().split(self.batch_size)]
+        if self.pixels is None:
+            numbers = [self.split.numbers[rows] for rows in batches]
+            blocks = uploaded(self.split.images.read(numbers, pin=device.type == "cuda"), device)
+            batches = [np.arange(len(rows)) for rows in batches]
+        else:
+            pixels, sizes = self.pixels, self.sizes
+            blocks = ((pixels, sizes[rows] if crops else sizes) for rows in batches)
+        if self.pixels is None or crops:
+            plan[:, 0] = torch.arange(len(plan)) % self.batch_size
+        plan = to_device(plan, device)
+        for index, ((block, block_sizes), rows) in enumerate(zip(blocks, batches, strict=True)):
+            if pipeline is None:
+                yield self.maker(block, plan, index * self.batch_size, len(rows))
+                continue
+            # A generator for each batch, so that a resumed epoch need not draw what it skips.
+            random = np.random.default_rng([self.seed, epoch, done + index + 1, self.rank])
+            block = pipeline.crop(block, rows, block_sizes, random) if crops else block
+            yield pipeline(block, plan, index * self.batch_size, len(rows), random)

@@ -1,42 +1,31 @@
 """The DataModule for `synthetic`, `cifar10` and folders of images."""
 
-from dataclasses import dataclass, replace
+import math
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
 from lightning.fabric.utilities import suggested_max_num_workers
 from lightning.pytorch import LightningDataModule
-from torch import Tensor
 
 from harness.data.augment import Augmentation, BatchMaker
 from harness.data.cifar import cifar10
-from harness.data.folder import load_folder, usual_size
-from harness.data.listing import UNLABELLED, list_folder
+from harness.data.folder import Folder
+from harness.data.holdout import pack_members
+from harness.data.listing import UNLABELLED
 from harness.data.loader import ImageLoader
+from harness.data.normalisation import Normalisation
+from harness.data.pipeline import Pipeline
+from harness.data.request import DataRequest
+from harness.data.residence import MIB, Residence
 from harness.data.samples import Dataset, Split
 from harness.data.synthetic import synthetic
 from harness.errors import require
 from harness.files import cache_folder
 from harness.internals.trainer import batches_begun
 
-MIB = 2**20
-
-
-@dataclass(frozen=True)
-class DataRequest:
-    """What the model and the run ask of the data."""
-
-    shape: tuple[int, int, int] = (3, 32, 32)
-    any_size: bool = True
-    synthetic_classes: int = 10
-    classes: list[str] | None = None  # a trained model's class map
-    sole_split: str = "train"  # what bare class folders are taken for
-    dtype: torch.dtype = torch.float32
-    channels_last: bool = False
-    seed: int = 0
-    in_place: bool = False  # each training batch may overwrite the one before
+__all__ = ["DataRequest", "ImageData"]
 
 
 class ImageData(LightningDataModule):
@@ -47,8 +36,8 @@ class ImageData(LightningDataModule):
         needs: What the model and the run ask for.
         batch_size: Per device.
         image_size: A side, or [height, width]. By default the model's own, or the images' own up to 224.
-        mean: Subtracted from pixels in 0..1: one number, or one per channel.
-        std: Then divided by: one number, or one per channel.
+        mean: Subtracted from pixels in 0..1: one number, or one per channel. By default the model's own, or 0.5.
+        std: Then divided by: one number, or one per channel. By default the model's own, or 0.25.
         flip: Mirror half of the training images.
         shift: Move training images by up to this many pixels.
         cutout: Blank a square of this side in each training image.
@@ -56,10 +45,15 @@ class ImageData(LightningDataModule):
         val_fraction: The share of the training set held out for validation when there is no val/. It may be 0.
         split_seed: Chooses that share.
         skip_corrupt: Skip and count unreadable images, instead of stopping.
-        resident_mib: A set up to this size, decoded, stays on the device. A larger folder streams.
+        resident_mib: A set up to this size, decoded, stays on the device. By default a quarter of a GPU's free memory.
         num_workers: Processes that decode images. By default one per core but one, up to 16.
         samples: The size of the synthetic training set.
         download_dir: Where cifar10 is, or is to be downloaded. By default the cache folder.
+        random_crop: Train on random resized crops of at least this share of an image's area, such as 0.08.
+        color_jitter: Vary brightness, contrast and saturation by up to this share, such as 0.4.
+        mixup: Blend training images and their labels, with this strength, such as 0.2.
+        cutmix: Paste a patch from another training image, with this strength, such as 1.
+        transform: file.py:name, called with each training batch's float images in 0..1, on the device.
     """
 
     def __init__(
@@ -68,8 +62,8 @@ class ImageData(LightningDataModule):
         needs: DataRequest | None = None,
         batch_size: int = 128,
         image_size: int | tuple[int, int] | None = None,
-        mean: float | list[float] = 0.5,
-        std: float | list[float] = 0.25,
+        mean: float | list[float] | None = None,
+        std: float | list[float] | None = None,
         flip: bool = False,
         shift: int = 0,
         cutout: int = 0,
@@ -77,39 +71,49 @@ class ImageData(LightningDataModule):
         val_fraction: float = 0.1,
         split_seed: int = 0,
         skip_corrupt: bool = False,
-        resident_mib: float = 2048,
+        resident_mib: float | None = None,
         num_workers: int | None = None,
         samples: int | None = None,
         download_dir: str | None = None,
+        random_crop: float = 0.0,
+        color_jitter: float = 0.0,
+        mixup: float = 0.0,
+        cutmix: float = 0.0,
+        transform: str | None = None,
     ) -> None:
         super().__init__()
         self.size = (image_size, image_size) if isinstance(image_size, int) else image_size
         for name, value in (("batch_size", batch_size), ("samples", samples), ("image_size", min(self.size or [1]))):
             require(value is None or value >= 1, f"{name} must be at least 1, not {value}.")
-        amounts = {"shift": shift, "cutout": cutout, "split_seed": split_seed, "resident_mib": resident_mib}
+        amounts = {"shift": shift, "cutout": cutout, "split_seed": split_seed, "resident_mib": resident_mib or 0}
         for name, amount in {**amounts, "num_workers": num_workers or 0}.items():
             require(amount >= 0, f"data.{name} cannot be negative.")
+        for name, amount in {"color_jitter": color_jitter, "mixup": mixup, "cutmix": cutmix}.items():
+            require(0 <= amount < math.inf, f"data.{name} must be 0 or a positive number, not {amount}.")
+        require(0 <= random_crop <= 1, f"data.random_crop is a share of the area, such as 0.08, not {random_crop}.")
         require(0 <= val_fraction < 1, f"data.val_fraction must be from 0 to below 1, not {val_fraction}.")
         require(samples is None or source == "synthetic", "data.samples applies to synthetic data only.")
         self.source, self.needs, self.batch_size, self.drop_last = source, needs or DataRequest(), batch_size, drop_last
-        self.augmentation = Augmentation(flip, shift, cutout)
+        self.augmentation = Augmentation(flip, shift, cutout, random_crop, color_jitter, mixup, cutmix)
         self.val_fraction, self.split_seed, self.skip_corrupt = val_fraction, split_seed, skip_corrupt
-        self.limit_bytes, self.samples = resident_mib * MIB, samples
+        self.residence, self.samples, self.transform = Residence(resident_mib), samples, transform
         self.workers = min(16, suggested_max_num_workers(1)) if num_workers is None else num_workers
         self.download_dir = Path(download_dir).expanduser() if download_dir else cache_folder()
         self.channels = self.needs.shape[0] if source == "synthetic" else 3
-        self.affine = _affine(mean, std, self.channels)
-        self._resident: dict[Tensor, Tensor] = {}
+        require(self.channels == 3 or not color_jitter, "data.color_jitter needs RGB images.")
+        mean_and_std = (self.needs.mean if mean is None else mean, self.needs.std if std is None else std)
+        self.normalisation = Normalisation.checked(*mean_and_std, self.channels)
+        self.affine = self.normalisation.affine(self.channels)
 
     @cached_property
     def dataset(self) -> Dataset:
         dataset = self._read()
-        splits = dict(dataset.splits)
-        if "train" in splits and "val" not in splits and self.val_fraction:
-            splits["train"], splits["val"] = splits["train"].hold_out(self.val_fraction, self.split_seed)
-        side = min(next(iter(splits.values())).size)
+        if not dataset.identities and "val" not in dataset.splits and self.val_fraction:
+            train, val = dataset.splits["train"].hold_out(self.val_fraction, self.split_seed)
+            dataset = replace(dataset, splits=dataset.splits | {"train": train, "val": val}, val_held_out=True)
+        side = min(next(iter(dataset.splits.values())).size)
         require(self.augmentation.shift < side, f"data.shift must be less than the images' side, {side}.")
-        return replace(dataset, splits={name: split for name, split in splits.items() if len(split)})
+        return dataset
 
     def _read(self) -> Dataset:
         needs = self.needs
@@ -123,27 +127,18 @@ class ImageData(LightningDataModule):
             usual = 4096 if image_bytes <= 3 * 64 * 64 else 512
             samples = self.samples or max(usual, 4 * self.batch_size)
             require(
-                1.25 * samples * image_bytes <= self.limit_bytes and (self.samples or self.batch_size <= 2**14),
+                1.25 * samples * image_bytes <= self.residence.in_memory_limit
+                and (self.samples or self.batch_size <= 2**14),
                 f"The synthetic set is too small for a batch of {self.batch_size}, or too large for "
                 "--data.resident_mib. Lower --batch_size, or set --data.samples and --data.resident_mib.",
             )
             return synthetic((self.channels, height, width), needs.synthetic_classes, samples)
         require(needs.shape[0] == 3, f"The model takes {needs.shape[0]} channels, but images are read as RGB.")
-        size = self.size or (None if needs.any_size else needs.shape[1:])
+        size = self.size or (None if needs.any_size and not needs.prefers_shape else needs.shape[1:])
         if self.source == "cifar10":
-            return cifar10(self.download_dir, size or (32, 32), self.limit_bytes)
-        root = Path(self.source)
-        classes, listings = list_folder(root, needs.classes, needs.sole_split)
-        size = size or usual_size(listings.get("train", next(iter(listings.values()))).paths)
-        return load_folder(
-            root,
-            classes,
-            listings,
-            size,
-            limit_bytes=self.limit_bytes,
-            workers=self.workers,
-            skip_corrupt=self.skip_corrupt,
-        )
+            return cifar10(self.download_dir, size or (32, 32), self.residence.in_memory_limit)
+        choices = (bool(self.augmentation.random_crop), self.val_fraction, self.split_seed)
+        return Folder(Path(self.source), needs, size, *choices, self.workers, self.skip_corrupt).load()
 
     @property
     def num_classes(self) -> int:
@@ -156,7 +151,7 @@ class ImageData(LightningDataModule):
     @property
     def resident_mib(self) -> float:
         """The images now on the device."""
-        return sum(pixels.nbytes for pixels in self._resident.values()) / MIB
+        return self.residence.used_bytes / MIB
 
     def has_labelled(self, name: str) -> bool:
         return name in self.dataset.splits and bool(self.dataset.splits[name].labels[0] != UNLABELLED)
@@ -164,13 +159,15 @@ class ImageData(LightningDataModule):
     def train_dataloader(self) -> ImageLoader:
         trainer = self.trainer
         assert trainer is not None
-        loader = self._loader(self.dataset.splits["train"], self.augmentation)
+        split, augmentation = self.dataset.splits["train"], replace(self.augmentation, transform=self.needs.transform)
+        loader = self._loader(split, augmentation)
         loader.maker.in_place = self.needs.in_place
         return replace(
             loader,
             seed=self.needs.seed,
             position=lambda: (trainer.current_epoch, batches_begun(trainer)),
             drop_last=self.drop_last,
+            pipeline=Pipeline(loader.maker, split.size, self.num_classes) if augmentation.needs_pipeline else None,
         )
 
     def val_dataloader(self) -> Any:
@@ -182,7 +179,7 @@ class ImageData(LightningDataModule):
     @property
     def predict_split(self) -> Split:
         splits = self.dataset.splits
-        return splits.get("test") or splits.get("val") or splits["train"]
+        return splits.get("predict") or splits.get("test") or splits.get("val") or splits["train"]
 
     def predict_dataloader(self) -> ImageLoader:
         return self._loader(self.predict_split)
@@ -192,29 +189,40 @@ class ImageData(LightningDataModule):
         assert trainer is not None
         require(len(split) >= trainer.world_size, f"{len(split)} sample(s) cannot be shared among the devices.")
         device = trainer.strategy.root_device
-        if split.pixels is not None and split.pixels not in self._resident:
-            self._resident[split.pixels] = split.pixels.to(device)
-        pixels = None if split.pixels is None else self._resident[split.pixels]
         needs = self.needs
         maker = BatchMaker(augmentation or Augmentation(), self.affine, needs.dtype, needs.channels_last, device)
-        return ImageLoader(split, pixels, maker, self.batch_size, self.workers, trainer.global_rank, trainer.world_size)
+        loader = ImageLoader(split, None, maker, self.batch_size, trainer.global_rank, trainer.world_size)
+        if self.residence.holds(self.dataset, device):
+            loader.pixels, loader.sizes = self.residence.fetch(split, device)
+        return loader
+
+    def state_dict(self) -> dict[str, Any]:
+        """Which images train and which validate. A later command gives it back through `DataRequest.history`."""
+        return pack_members(self.dataset.identities) if self.dataset.identities else {}
 
     def describe(self) -> dict[str, Any]:
-        splits = self.dataset.splits
+        dataset = self.dataset
+        stays = self.residence.holds(dataset, self.trainer.strategy.root_device if self.trainer else None)
         return {
-            "classes": self.dataset.classes,
+            "classes": dataset.classes,
             "image_shape": list(self.image_shape),
-            "samples": {name: len(split) for name, split in splits.items()},
-            "val_held_out": "val" in splits and "train" in splits and splits["val"].labels is splits["train"].labels,
-            "skipped_files": self.dataset.skipped_files,
-            "streamed": any(split.pixels is None for split in splits.values()),
+            "samples": {name: len(split) for name, split in dataset.splits.items()},
+            "val_held_out": dataset.val_held_out,
+            "skipped_files": dataset.skipped_files,
+            "streamed": not stays,
+            "read_from": "device" if stays else next(iter(dataset.splits.values())).images.kept_in,
+            "fingerprint": dataset.fingerprint,
+            "mean": list(self.normalisation.mean),
+            "std": list(self.normalisation.std),
         }
 
-
-def _affine(mean: float | list[float], std: float | list[float], channels: int) -> Tensor:
-    """A factor and an offset per channel, which take uint8 pixels to normalised values."""
-    means, stds = (torch.tensor(given, dtype=torch.float64).reshape(-1) for given in (mean, std))
-    require({len(means), len(stds)} <= {1, channels}, f"data.mean and data.std take 1 or {channels} numbers.")
-    require((stds > 0).all(), "data.std must be above 0.")
-    require(means.abs().max() <= 1, "data.mean and data.std are for pixels in 0..1. Divide yours by 255.")
-    return torch.stack([(1 / (255 * stds)).expand(channels), (-means / stds).expand(channels)]).float()
+    def overview(self) -> str:
+        """One line, in which a misread folder is easy to see."""
+        dataset = self.dataset
+        names = ", ".join(dataset.classes[:10]) + ", ..." * (len(dataset.classes) > 10)
+        counts = [
+            f"{len(split):,} {name}" + " (held out)" * (name == "val" and dataset.val_held_out)
+            for name, split in dataset.splits.items()
+        ]
+        _, height, width = self.image_shape
+        return f"{len(dataset.classes):,} classes ({names}); {', '.join(counts)}; {height}×{width}"

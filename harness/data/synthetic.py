@@ -26,4 +26,4 @@ def synthetic(shape: tuple[int, int, int], classes: int, samples: int) -> Datase
 
     held_out = max(2, samples // 8)
     splits = {"train": split(samples), "val": split(held_out), "test": split(held_out)}
-    return Dataset([str(label) for label in range(classes)], splits)
+    return Dataset([str(label) for label in range(classes)], splits, "synthetic")

@@ -46,7 +46,7 @@ def test_kernel_and_torch_batches_match_numpy(device, augmentation, dtype, chann
 
 
 def labels_of(data, batch_size=5, **options):
-    loader = ImageLoader(data, data.pixels, maker(Augmentation()), batch_size, 0, **options)
+    loader = ImageLoader(data, data.pixels, maker(Augmentation()), batch_size, **options)
     batches = [labels.tolist() for _, labels in loader]
     assert len(batches) == len(loader) or options["position"]()[1]
     return [label for batch in batches for label in batch]
