@@ -1,45 +1,48 @@
-"""Load time and peak memory for an image folder, and for one ten times its size. It needs Linux.
+"""Load time and peak memory for a folder of JPEGs, and for one ten times its size. It needs Linux.
 
-python -m benchmarks.large_folder --data CIFAR_FOLDER
+python -m benchmarks.large_folder [--images 2500] [--width 500 --height 375 --side 224]
 """
 
 import argparse
 import os
-import shutil
-import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
 from benchmarks.clock import markdown
+from benchmarks.jpegs import write_jpegs
 
 
-def measure(folder: Path, scratch: str, *extra: str) -> str:
-    """Seconds and peak MiB of a whole command that trains for ten steps."""
+def measure(folder: Path, scratch: str, side: int) -> str:
+    """Seconds, and peak MiB outside the page cache, of a process that loads the folder and makes an epoch's batches."""
     command = [sys.executable, "-m", "harness", "fit", "--data", str(folder), "--trainer.default_root_dir", scratch]
-    command += ["--trainer.max_steps", "10", "--trainer.limit_val_batches", "2", "--trainer.accelerator", "cpu", *extra]
-    start = time.perf_counter()
-    process = subprocess.Popen(command, env=os.environ | {"HARNESS_CACHE": scratch})
-    _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0
-    return f"{time.perf_counter() - start:.0f} s, {usage.ru_maxrss / 1024:,.0f} MiB"
+    command += ["--model", f"{Path(__file__).with_name('idle.py')}:Idle", "--trainer.accelerator", "cpu"]
+    command += ["--data.image_size", str(side), "--data.random_crop", "0.08", "--data.resident_mib", "0"]
+    start, peak = time.perf_counter(), 0
+    process = psutil.Popen([*command, "--trainer.max_epochs", "1"], env=os.environ | {"HARNESS_CACHE": scratch})
+    while process.poll() is None:
+        with suppress(psutil.Error):
+            memory = process.memory_info()
+            peak = max(peak, memory.rss - memory.shared)
+        time.sleep(0.05)
+    assert process.returncode == 0
+    return f"{time.perf_counter() - start:.0f} s, {peak / 2**20:,.0f} MiB"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", required=True, type=Path)
-    usual = parser.parse_args().data
-    rows = []
-    with tempfile.TemporaryDirectory(dir=usual.parent) as scratch:
-        large = Path(scratch, "large")
-        for folder in usual.glob("*/*/"):
-            for copy in range(10):
-                shutil.copytree(folder, large / folder.relative_to(usual) / str(copy), copy_function=os.link)
-        for name, folder in (("As given", usual), ("Ten times as many", large)):
-            first, cached = measure(folder, scratch), measure(folder, scratch)
-            rows.append([name, first, cached, measure(folder, scratch, "--data.resident_mib", "0")])
-    print(markdown(["Folder", "First run", "Cached", "Streamed"], rows))
+    for flag, default in (("images", 2500), ("width", 500), ("height", 375), ("side", 224)):
+        parser.add_argument(f"--{flag}", type=int, default=default)
+    given, rows = parser.parse_args(), []
+    for count in (given.images, 10 * given.images):
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = write_jpegs(Path(scratch, "folder"), count, given.width, given.height)
+            rows.append([f"{count:,}", measure(folder, scratch, given.side), measure(folder, scratch, given.side)])
+    print(markdown(["Images", "First run", "Cached"], rows))
 
 
 if __name__ == "__main__":
