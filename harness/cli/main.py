@@ -20,9 +20,11 @@ COMMANDS = {
     "validate": ("train", "Evaluate a checkpoint on the validation set."),
     "test": ("train", "Evaluate a checkpoint on the test set."),
     "predict": ("train", "Save a checkpoint's predictions."),
+    "export": ("export", "Save a trained classifier for torch.export or ONNX."),
     "bench": ("study", "Measure a step's speed, memory and energy in each precision."),
     "compare": ("study", "Train repeatedly in each precision, and say which to use."),
-    "report": ("report", "Make one page from saved results, across machines."),
+    "profile": ("profile", "Show where a step's time goes, and what to change."),
+    "report": ("report", "Make one page from saved results or run folders."),
     "diagnose": ("diagnose", "Show where half precision overflows or underflows in a model."),
 }
 

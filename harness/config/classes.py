@@ -1,18 +1,21 @@
 """Finding the class behind `--model` or `--data`."""
 
 import sys
+from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from lightning.pytorch import LightningDataModule
 from torch import nn
 
 from harness.data.module import ImageData
 from harness.errors import InputError, require, unknown
-from harness.models.catalogue import TORCHVISION, find_network
+from harness.models.catalogue import find_network, is_catalogued
 from harness.modules.classifier import Classifier
 from harness.notices import notice
 
@@ -21,21 +24,43 @@ NAMED_DATA = ("synthetic", "cifar10")
 
 @dataclass(frozen=True)
 class NamedClass:
-    """A class, and a name that finds it again from any folder."""
+    """A class, and a name that finds it again from any folder. An object from Python has a name only for show."""
 
     name: str
     kind: type
     built_in: bool = False
+    instance: Any = None
+
+    def build(self, **arguments: Any) -> Any:
+        return self.kind(**arguments) if self.instance is None else self.instance
 
 
-def find_model(name: str) -> NamedClass:
-    if name.lower().startswith(TORCHVISION) or not _names_class(name):
-        find_network(name)
-        return NamedClass(name.lower(), Classifier, built_in=True)
+@dataclass(frozen=True)
+class NamedCallable:
+    name: str
+    function: Callable[..., Any]
+
+
+def find_model(name: Any) -> NamedClass:
+    """`name` may also be a class, an instance (which is copied), or a function that returns one."""
+    if not isinstance(name, str):
+        return _from_python(deepcopy(name) if isinstance(name, nn.Module) else name, nn.Module, "model")
+    if is_catalogued(name) or not _names_class(name):
+        return NamedClass(find_network(name).name, Classifier, built_in=True)
     return _find_class(name, nn.Module, "a LightningModule or nn.Module")
 
 
-def find_data(name: str) -> NamedClass:
+def find_callable(name: str) -> NamedCallable:
+    """A function, class or other callable, as file.py:name or package.module.name."""
+    name, found = _find(name, callable, "name")
+    require(callable(found), f"{name} cannot be called. Name a function.")
+    return NamedCallable(name, found)
+
+
+def find_data(name: Any) -> NamedClass:
+    """`name` may also be a DataModule's class, an instance, or a function that returns one."""
+    if not isinstance(name, str):
+        return _from_python(name, LightningDataModule, "data")
     require(name, "--data is empty. Give synthetic, cifar10, a folder, or a DataModule.")
     folder = Path(name).expanduser()
     if name.lower() in NAMED_DATA:
@@ -57,22 +82,38 @@ def _names_class(name: str) -> bool:
     return "." in name or ":" in name
 
 
+def _from_python(given: Any, base: type, argument: str) -> NamedClass:
+    if callable(given) and not isinstance(given, type | base):
+        given = given()
+    kind = given if isinstance(given, type) else type(given)
+    require(issubclass(kind, base), f"{argument} must be a name or a {base.__name__}, not a {kind.__name__}.")
+    name = f"{kind.__module__}.{kind.__name__}".removeprefix("__main__.")
+    return NamedClass(name, kind, instance=None if given is kind else given)
+
+
 def _find_class(name: str, base: type, wanted: str) -> NamedClass:
+    def suits(value: object) -> bool:
+        return isinstance(value, type) and issubclass(value, base)
+
+    name, kind = _find(name, suits, "class")
+    require(suits(kind), f"{name} is not {wanted} class.")
+    return NamedClass(name, kind)
+
+
+def _find(name: str, suits: Callable[[object], bool], what: str) -> tuple[str, Any]:
+    """The name with any file's path made absolute, and what it names."""
     _share_lightning()
-    require(not name.endswith(".py"), f"Name the class too, as in {name}:MyClass.")
-    home, _, class_name = name.rpartition(":" if ":" in name else ".")
+    require(not name.endswith(".py"), f"Name the {what} too, as in {name}:{'MyClass' if what == 'class' else what}.")
+    home, _, attribute = name.rpartition(":" if ":" in name else ".")
     if home.endswith(".py"):
         path = Path(home).expanduser().resolve()
         require(path.is_file(), f"There is no file {home}.")
-        module, name = _import_file(path), f"{path}:{class_name}"
+        module, name = _import_file(path), f"{path}:{attribute}"
     else:
         module = _import_module(home, name)
-    if not hasattr(module, class_name):
-        own = [key for key, value in vars(module).items() if isinstance(value, type) and issubclass(value, base)]
-        raise unknown(f"class in {home}:", class_name, own)
-    kind = getattr(module, class_name)
-    require(isinstance(kind, type) and issubclass(kind, base), f"{name} is not {wanted} class.")
-    return NamedClass(name, kind)
+    if not hasattr(module, attribute):
+        raise unknown(f"{what} in {home}:", attribute, [key for key, value in vars(module).items() if suits(value)])
+    return name, getattr(module, attribute)
 
 
 def _import_module(home: str, name: str) -> ModuleType:

@@ -15,8 +15,8 @@ Options = list[tuple[str, Any]]
 
 CONFIG_FORMAT = 1
 MAX_CONFIG_BYTES = 2**20
-COMMANDS = ("fit", "validate", "test", "predict", "bench", "compare", "diagnose")
-STUDY_OPTIONS = ("steps", "repeats", "out", "kind", "seconds", "metric", "goal", "tolerance")
+COMMANDS = ("fit", "validate", "test", "predict", "export", "bench", "compare", "profile", "diagnose")
+STUDY_OPTIONS = ("steps", "repeats", "out", "kind", "seconds", "metric", "goal", "tolerance", "vary", "max_repeats")
 GROUPS = ("trainer", "model", "data")
 _SYNONYMS = {"trainer.precision": "precision", "model.class_path": "model", "data.class_path": "data"}
 _SPACING = "On that line or the one before, check the indentation and that an ordinary space follows the colon."

@@ -10,10 +10,10 @@ from typing import Any
 
 import yaml
 from jsonargparse import ArgumentError, Namespace
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer, seed_everything
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
-from harness.config.classes import NamedClass, find_data, find_model
+from harness.config.classes import NamedClass, find_callable, find_data, find_model
 from harness.config.options import CONFIG_FORMAT, STUDY_OPTIONS, Options, last, single, without
 from harness.data.module import ImageData
 from harness.errors import InputError, require, unknown
@@ -27,7 +27,7 @@ _SHORT_FLAGS = {
     "batch_size": ("data.batch_size", "model.batch_size"),
 }
 _SELECTORS = {
-    "model": "vgg16, simple_cnn (the default), conv_probe, torchvision:NAME, package.module.Class or file.py:Class.",
+    "model": "vgg16, simple_cnn (the default), conv_probe, torchvision:NAME, timm:NAME, module.Class or file.py:Class.",
     "data": "synthetic (the default), cifar10, a folder of images, or a LightningDataModule named as a model is.",
     "precision": "; ".join(f"{mode.name}: {mode.description}" for mode in MODES) + ". Also apex's O0 to O3.",
     "resume": "A run folder. fit continues it; the other commands use its last checkpoint.",
@@ -72,12 +72,17 @@ class Config(LightningCLI):
         if self._import_path not in sys.path:
             sys.path.insert(0, self._import_path)
         self.mode: Mode = find_mode(single(options, "precision") or "32")
-        self.model_choice = find_model(single(options, "model") or "simple_cnn")
-        self.data_choice = self._choose_data(single(options, "data"))
+        if str(seed := last(options, "seed_everything", 0)).isdigit() and int(seed) < 2**32:
+            seed_everything(int(seed), workers=True, verbose=False)  # for a function that builds the model
+        self.model_choice = find_model(_selector(options, "model", "simple_cnn"))
+        self.data_choice = self._choose_data(_selector(options, "data", None))
         self._options = without(options, _SELECTORS)
+        if transform := last(options, "data.transform") if self.data_choice and self.data_choice.built_in else None:
+            self._options.append(("data.transform", find_callable(str(transform)).name))
         # An argument that the class count fills in must not be demanded of the user.
         self.fills_num_classes = (
             not self.model_choice.built_in
+            and self.model_choice.instance is None
             and bool(self.data_choice and self.data_choice.built_in)
             and "num_classes" in _parameters(self.model_choice.kind)
             and last(options, "model.num_classes") is None
@@ -95,13 +100,13 @@ class Config(LightningCLI):
         self.loss_scale = None if given_scale is None else read_loss_scale(given_scale)
         self.document = self._document()
 
-    def _choose_data(self, name: str | None) -> NamedClass | None:
+    def _choose_data(self, name: Any) -> NamedClass | None:
         kind = self.model_choice.kind
         hooks = [f"{stage}_dataloader" for stage in ("train", "val", "test", "predict")]
         brings_data = issubclass(kind, LightningModule) and any(
             getattr(kind, hook) is not getattr(LightningModule, hook) for hook in hooks
         )
-        return None if name is None and brings_data else find_data(name or "synthetic")
+        return None if name is None and brings_data else find_data("synthetic" if name in (None, "") else name)
 
     @property
     def wraps_network(self) -> bool:
@@ -116,12 +121,14 @@ class Config(LightningCLI):
         common: dict[str, Any] = {"fail_untyped": False, "instantiate": False}
         kind = self.model_choice.kind
         own = {"network"} if self.model_choice.built_in else {"num_classes"} if self.fills_num_classes else set()
-        added = parser.add_class_arguments(kind, "model", skip=own, as_group=False, **common)
+        added = []
+        if self.model_choice.instance is None:
+            added = parser.add_class_arguments(kind, "model", skip=own, as_group=False, **common)
         self.network_arguments = {name.removeprefix("model.") for name in added}
         if self.wraps_network:
             taken = {"network", "num_classes", *self.network_arguments}
             parser.add_class_arguments(Classifier, "model", skip=taken, as_group=False, **common)
-        if data := self.data_choice:
+        if (data := self.data_choice) and data.instance is None:
             own = {"source", "needs"} if data.kind is ImageData else set()
             parser.add_class_arguments(data.kind, "data", skip=own, as_group=False, **common)
         parser.add_class_arguments(Trainer, "trainer", skip={"precision"}, **common)
@@ -189,6 +196,11 @@ class Config(LightningCLI):
     @property
     def batch_size(self) -> int | None:
         return next(filter(None, map(self.config.get, _SHORT_FLAGS["batch_size"])), None)
+
+
+def _selector(options: Options, key: str, default: str | None) -> Any:
+    value = last(options, key)
+    return (single(options, key) or default) if isinstance(value, str | Path | list | int | float | None) else value
 
 
 def _parameters(kind: type) -> dict[str, inspect.Parameter]:
