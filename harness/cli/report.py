@@ -4,29 +4,40 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from harness.cli.terminal import print_studies
+from harness.cli.terminal import print_studies, print_table, print_wrapped
 from harness.errors import require
 from harness.files import write_json
+from harness.report.drawing import shortened
 from harness.report.page import PAGE, write_report
-from harness.report.results import RESULTS, RESULTS_FORMAT, Study, read_results
+from harness.report.results import RESULTS, RESULTS_FORMAT, read_results
+from harness.report.side_by_side import runs_table
+from harness.report.sources import gather
 
 
 def main(command: str, arguments: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser("harness report", description="Make one page from saved results.")
-    parser.add_argument(
-        "results", nargs="+", type=Path, help="Folders that bench or compare wrote, or their results.json."
-    )
+    parser = argparse.ArgumentParser("harness report", description="Make one page from saved results or runs.")
+    sources = "Folders that fit, bench or compare wrote, a folder of them, or a results.json."
+    parser.add_argument("results", nargs="+", type=Path, help=sources)
     parser.add_argument("--out", type=Path, default=Path("lightning_logs", "report"), help="By default %(default)s.")
     given = parser.parse_args(arguments)
-    studies: list[Study] = []
-    for path in given.results:
-        studies += [study for study in read_results(path) if study not in studies]
+    studies, runs = gather(given.results)
+    require(not given.out.is_file(), f"--out must be a folder, but {given.out} is a file.")
     there = read_results(given.out, flatten=False)[0] if (given.out / RESULTS).exists() else {"command": command}
     if there["command"] == command:
-        write_json(given.out / RESULTS, {"format": RESULTS_FORMAT, "command": command, "studies": studies})
+        write_json(
+            given.out / RESULTS, {"format": RESULTS_FORMAT, "command": command, "studies": studies, "runs": runs}
+        )
     else:
-        require([there] == studies, f"{given.out} holds the results of {there['command']}. Choose another --out.")
-    write_report(given.out, studies)
+        same = [there] == studies and not runs
+        require(same, f"{given.out} holds the results of {there['command']}. Choose another --out.")
+    write_report(given.out, studies, runs)
     print_studies(studies)
+    if runs:
+        table = runs_table(runs)
+        print()
+        print_table(table.headers, [[shortened(text, 40) for text in row] for row in table.rows])
+        print()
+        for note in table.notes:
+            print_wrapped(note, "  - ")
     print(f"\nReport: {given.out / PAGE}")
     return 0

@@ -33,6 +33,9 @@ def print_studies(studies: Sequence[Study]) -> None:
         print(f"\n{group.title}\n")
         print_table(["", *headers[1:]], rows)
         print(f"\n{verdict.headline}")
+        saved = {each["about"]: each["headline"] for each in group.study.get("verdicts", ())}
+        if saved.get(group.title, verdict.headline) != verdict.headline:
+            print(f"  - As saved, the verdict read: {saved[group.title]}")
         for line in (*verdict.reasons, *table.notes):
             print_wrapped(line, "  - ")
 

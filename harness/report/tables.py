@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from harness.report.analysis import Group, Row
+from harness.report.groups import Group, Row
 from harness.report.results import Study
-from harness.report.verdict import difference_text, speedup_text
+from harness.report.wording import difference_text, speedup_text
 
 BURN_IN_POINTS = 4
 
@@ -24,8 +24,9 @@ def table_of(group: Group) -> Table:
     """Columns that no row has a figure for are left out."""
     columns = _compare_columns(group) if group.study["command"] == "compare" else _bench_columns()
     columns = {
-        "Precision": lambda row: row.label + (" (emulated)" if row.emulated else ""),
+        group.noun.capitalize(): lambda row: row.label + (" (emulated)" if row.emulated else ""),
         "Outcome": _outcome if any(row.failures for row in group.rows) else lambda row: "",
+        "Runs": lambda row: str(len(row.results)) if len({len(each.results) for each in group.rows}) > 1 else "",
         **columns,
     }
     texts = {header: [text(row) for row in group.rows] for header, text in columns.items()}
@@ -53,6 +54,7 @@ def _bench_columns() -> dict[str, Callable[[Row], str]]:
 
 
 def _compare_columns(group: Group) -> dict[str, Callable[[Row], str]]:
+    level = "anytime" if group.study["judging"].get("sequential") else "95%"
     percent = 100 if group.is_accuracy else 1
     return {
         "Train s": _figure("train_s"),
@@ -64,8 +66,8 @@ def _compare_columns(group: Group) -> dict[str, Callable[[Row], str]]:
         "test/acc %": _figure("test_acc", 100),
         group.metric + (" %" if group.is_accuracy else ""): _figure("metric", percent),
         "Skipped steps": _figure("skipped_steps"),
-        "Speed-up (95%)": lambda row: speedup_text(row.speedup),
-        "Difference (95%)": lambda row: difference_text(group, row.difference),
+        f"Speed-up ({level})": lambda row: speedup_text(row.speedup),
+        f"Difference ({level})": lambda row: difference_text(group, row.difference),
     }
 
 
@@ -122,7 +124,8 @@ def burn_in_text(result: dict[str, Any]) -> str | None:
     early, late = (
         statistics.fmean(point["step_ms"] for point in part) for part in (points[:quarter], points[-quarter:])
     )
-    text = f"Over {points[-1]['seconds']:,.0f} s, step time drifted {late / early - 1:+.1%} from first quarter to last."
+    drift = late / early - 1 if early else 0
+    text = f"Over {points[-1]['seconds']:,.0f} s, step time drifted {drift:+.1%} from first quarter to last."
     if temperatures := [point["temperature_c"] for point in points if point["temperature_c"] is not None]:
         text += f" Temperature went from {temperatures[0]} °C to a peak of {max(temperatures)} °C."
     if readings := [point["throttling"] for point in points if point["throttling"] is not None]:
@@ -132,8 +135,8 @@ def burn_in_text(result: dict[str, Any]) -> str | None:
     return text
 
 
-def spreadsheet(studies: list[Study]) -> list[list[object]]:
-    """A row for each run."""
+def cell_records(studies: list[Study]) -> list[dict[str, Any]]:
+    """One for each run, for the spreadsheet."""
     records = []
     for study in studies:
         for result in study["cells"]:
@@ -141,10 +144,9 @@ def spreadsheet(studies: list[Study]) -> list[list[object]]:
             records.append(
                 {"command": study["command"], "device": study["machine"]["device"]}
                 | {"model": cell["model"], "batch_size": result.get("batch_size", cell["batch_size"])}
-                | {"kind": cell["kind"], "precision": cell["label"], "seed": cell["seed"]}
+                | {"kind": cell["kind"], "precision": cell["label"], **cell.get("varied", {}), "seed": cell["seed"]}
                 | {"status": result["status"], "message": result["message"], "metric_name": result.get("metric")}
                 | {key: environment.get(key) for key in ("emulated", "cuda_graph", "compile")}
                 | result.get("figures", {})
             )
-    headers = list(dict.fromkeys(key for record in records for key in record))
-    return [list(headers), *([record.get(key) for key in headers] for record in records)]
+    return records

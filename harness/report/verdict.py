@@ -1,136 +1,128 @@
-"""Which precision to use, in plain words."""
+"""Which precision or setting to use, in plain words. What is known comes first."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
-from harness.report.analysis import Group, Interval, Row
-
-ACCURACY_TOLERANCE = 0.01
-RELATIVE_TOLERANCE = 0.01
-# From fp16 to fp64, memory grows at most fourfold.
-_MEMORY_RATIO = 5
-FAILURES = {
-    "diverged": "diverged",
-    "out_of_memory": "ran out of memory",
-    "unsupported": "is unsupported",
-    "crashed": "crashed",
-}
+from harness.report.cautions import parting_text, small_evaluation_set, untuned_outliers
+from harness.report.findings import Finding, findings_of, repeats_needed, undecided, winner_of
+from harness.report.groups import Group, Row
+from harness.report.intervals import MOST_REPEATS
+from harness.report.wording import change_text, difference_text, failure_text, listed, speedup_text, tolerance_text
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """`repeats_needed` is about how many in all would decide what is left open."""
+
     headline: str
     reasons: list[str]
     use: str | None = None
-
-
-@dataclass(frozen=True)
-class _Finding:
-    """True, False, or None where the interval cannot tell."""
-
-    row: Row
-    accurate: bool | None
-    faster: bool | None
+    safe: list[str] = field(default_factory=list)
+    unsafe: list[str] = field(default_factory=list)
+    repeats_needed: int | None = None
 
 
 def judge(group: Group) -> Verdict:
     verdict = _judge_comparison(group) if group.study["command"] == "compare" else _judge_speed(group)
-    return replace(verdict, reasons=[*verdict.reasons, *_untuned_outliers(group)])
-
-
-def _untuned_outliers(group: Group) -> list[str]:
-    peaks = [(row, peak) for row in group.rows if (peak := row.mean("allocated_mib"))]
-    return [
-        f"{row.label} took more memory than its precision explains. With autotuning off, cuDNN may have chosen a slow "
-        "algorithm, which would distort the speed-ups. Try --trainer.benchmark true."
-        for row, peak in peaks
-        if peak > _MEMORY_RATIO * min(other for _, other in peaks)
-        and not row.finished[0]["environment"]["cudnn_benchmark"]
-    ]
-
-
-def _judge_speed(group: Group) -> Verdict:
     failed = [_failure(row) for row in group.rows if row.failures]
-    sound = [row for row in group.rows if not row.failures]
-    if not sound:
-        return Verdict("No precision ran.", failed)
-    if any(row.emulated for row in group.rows):
-        return Verdict("No speed conclusion: a CPU emulates half precision. Run this on a GPU.", failed)
-    best = min(sound, key=lambda row: row.mean("step_ms") or 0)
-    gain = f", {best.speedup.mean:.2f}× the speed of {group.rows[0].label}" if best.speedup else ""
-    outcome = "was fastest:" if len(sound) > 1 else "took"
-    return Verdict(f"{best.label} {outcome} {best.mean('step_ms'):.3g} ms a step{gain}.", failed)
-
-
-def _judge_comparison(group: Group) -> Verdict:
-    baseline, *others = group.rows
-    failed = [_failure(row) for row in group.rows if row.failures]
-    if baseline.failures:
-        return Verdict(f"Inconclusive: the baseline, {baseline.label}, did not finish every run.", failed)
-    if not others:
-        return Verdict(f"Inconclusive: there is nothing to compare {baseline.label} with.", [])
-    findings = [_examine(group, row) for row in others if not row.failures]
-    reasons = [*(_describe(group, finding) for finding in findings), *failed]
-    if winners := [finding.row for finding in findings if finding.accurate and finding.faster]:
-        best = max(winners, key=lambda row: row.speedup.mean if row.speedup else 0)
-        assert best.speedup is not None
-        gain = f"it trains {best.speedup.mean:.2f}× as fast as {baseline.label}"
-        return Verdict(f"Use {best.label}: {gain}, with {group.metric} within the tolerance.", reasons, best.label)
-    undecided = [finding for finding in findings if finding.accurate is not False and finding.faster is not False]
-    if not undecided:
-        cause = "no other precision finished, was faster and kept" if findings else "no other precision finished with"
-        headline = f"Use {baseline.label}: {cause} {group.metric} within the tolerance."
-        return Verdict(headline, reasons, baseline.label)
-    if baseline.emulated or all(finding.row.emulated for finding in undecided):
-        return Verdict("Inconclusive: a CPU emulates half precision, so speed must be measured on a GPU.", reasons)
-    return Verdict("Inconclusive: the intervals are too wide to tell. Pass more --repeats.", reasons)
-
-
-def tolerance(group: Group) -> float:
-    given = group.study["judging"]["tolerance"]
-    if given is not None:
-        return given
-    return ACCURACY_TOLERANCE if group.is_accuracy else RELATIVE_TOLERANCE * abs(group.rows[0].mean("metric") or 0)
-
-
-def _examine(group: Group, row: Row) -> _Finding:
-    accurate = faster = None
-    if row.difference and row.difference.low is not None and row.difference.high is not None:
-        sign = 1 if group.study["judging"]["goal"] == "max" else -1
-        worst, best = sorted((sign * row.difference.low, sign * row.difference.high))
-        accurate = True if worst >= -tolerance(group) else False if best < -tolerance(group) else None
-    if row.speedup and row.speedup.low is not None and row.speedup.high is not None:
-        faster = True if row.speedup.low > 1 else False if row.speedup.high <= 1 else None
-    return _Finding(row, accurate, faster)
-
-
-def _describe(group: Group, finding: _Finding) -> str:
-    row, unit = finding.row, " points" if group.is_accuracy else ""
-    allowed = f"{100 * tolerance(group):.3g}-point" if group.is_accuracy else f"{tolerance(group):.3g}"
-    relation = {True: "within", False: "worse than", None: "which may or may not be within"}[finding.accurate]
-    if row.speedup:
-        speed = f"Speed-up {speedup_text(row.speedup)}."
-    else:
-        speed = "Timings are emulated." if row.emulated or group.rows[0].emulated else "It ran too few steps to time."
-    change = difference_text(group, row.difference, unit)
-    return f"{row.label}: {group.metric} changes by {change}, {relation} the {allowed} tolerance. {speed}"
+    return replace(verdict, reasons=[*verdict.reasons, *failed, *small_evaluation_set(group), *untuned_outliers(group)])
 
 
 def _failure(row: Row) -> str:
     message = next(result["message"] for result in row.results if result["status"] != "finished")
-    counts = " and ".join(f"{FAILURES[status]} in {count}" for status, count in row.failures.items())
-    return f"{row.label} {counts} of {len(row.results)} run(s). {message}"
+    return f"{row.label} {failure_text(row)}. {message}"
 
 
-def speedup_text(speedup: Interval | None) -> str:
-    if speedup is None:
-        return ""
-    return f"{speedup.mean:.2f}×" + ("" if speedup.low is None else f" ({speedup.low:.2f} to {speedup.high:.2f})")
+def _judge_speed(group: Group) -> Verdict:
+    sound = [row for row in group.rows if not row.failures]
+    if not sound:
+        return Verdict(f"No {group.noun} ran.", [])
+    if any(row.emulated for row in group.rows):
+        return Verdict("No speed conclusion: a CPU emulates half precision. Run this on a GPU.", [])
+    best = min(sound, key=lambda row: row.mean("step_ms") or 0)
+    gain = f", {best.speedup.mean:.2f}× the speed of {group.rows[0].label}" if best.speedup else ""
+    outcome = "was fastest:" if len(sound) > 1 else "took"
+    return Verdict(f"{best.label} {outcome} {best.mean('step_ms'):.3g} ms a step{gain}.", [])
 
 
-def difference_text(group: Group, difference: Interval | None, unit: str = "") -> str:
-    if difference is None:
-        return ""
-    texts = [
-        f"{100 * value:+.2f}" if group.is_accuracy else f"{value:+.3g}" for value in difference if value is not None
-    ]
-    return texts[0] + unit + (f" ({texts[1]} to {texts[2]})" if len(texts) > 1 else "")
+def _judge_comparison(group: Group) -> Verdict:
+    baseline, *others = group.rows
+    findings = findings_of(group)
+    winner, open_ = winner_of(group, findings), undecided(group, findings)
+    bad = "unsafe" if group.of_precisions else "worse"
+    unsafe = {row.label: f"it {failure_text(row)}" for row in group.rows if "diverged" in row.failures}
+    unsafe |= {each.row.label: change_text(group, each.row) for each in findings if each.safe is False}
+    safe = [each.row.label for each in findings if each.safe]
+    partings = {row.label: text for row in others if (text := parting_text(group, row))}
+    use, said = None, []
+    if winner:
+        use, said = winner.row.label, [_recommendation(group, winner)]
+    elif others and not baseline.failures and not any(each.could_win for each in findings):
+        beats = "was faster and kept" if group.of_precisions else "was better, or faster with"
+        cause = f"{beats} {group.metric} within the tolerance" if findings else "finished every run"
+        use, said = baseline.label, [f"Use {baseline.label}: no other {group.noun} {cause}."]
+    said += [f"{label} is {bad}: {cause}." for label, cause in unsafe.items() if label != baseline.label]
+    if baseline.failures:
+        said.append(f"The baseline, {baseline.label}, {failure_text(baseline)}, so nothing is measured against it.")
+    elif not others:
+        said.append(f"There is nothing to compare {baseline.label} with.")
+    if safe and not use:
+        verb = "are" if len(safe) > 1 else "is"
+        said.append(f"{listed(safe)} {verb} safe: {group.metric} stays within {tolerance_text(group)}.")
+    said += [f"{each.row.label} trains {_speed(group, each.row)}." for each in open_ if each.faster]
+    said += [text for label, text in partings.items() if label not in unsafe]
+    needed = max(filter(None, (repeats_needed(group, each) for each in open_)), default=None)
+    said += [_doubt(group, open_), _remedy(group, needed)] if open_ else []
+    if not use and (untimed := [each.row for each in findings if each.could_win and not each.row.speedup]):
+        emulated = baseline.emulated or any(row.emulated for row in untimed)
+        said += ["Speed must be measured on a GPU."] if emulated else ["The runs are too short to time."]
+    reasons = [_describe(group, finding) for finding in findings]
+    reasons += [text for label, text in partings.items() if label in unsafe]
+    if partings:
+        reasons.append(
+            f"Paired runs share their weights and batches, so {listed(partings)} changes what training computes. "
+            "`harness diagnose` shows where values overflow or underflow."
+        )
+    return Verdict(" ".join(said), reasons, use, safe, list(unsafe), needed)
+
+
+def _speed(group: Group, row: Row) -> str:
+    assert row.speedup is not None
+    return f"{row.speedup.mean:.2f}× as fast as {group.rows[0].label}"
+
+
+def _recommendation(group: Group, winner: Finding) -> str:
+    row = winner.row
+    if winner.better:
+        return f"Use {row.label}: {change_text(group, row)} than with {group.rows[0].label}."
+    return f"Use {row.label}: it trains {_speed(group, row)}, with {group.metric} within the tolerance."
+
+
+def _doubt(group: Group, open_: list[Finding]) -> str:
+    claims: dict[str, list[str]] = {}
+    for finding in open_:
+        claim = "better" if finding.better is None else "safe" if finding.safe is None else "faster"
+        claims.setdefault(claim, []).append(finding.row.label)
+    questions = [f"{listed(labels)} {'are' if len(labels) > 1 else 'is'} {claim}" for claim, labels in claims.items()]
+    return f"The intervals are too wide to tell whether {', or whether '.join(questions)}."
+
+
+def _remedy(group: Group, needed: int | None) -> str:
+    if needed is None:
+        return "Pass more --repeats, or --repeats auto."
+    if needed > MOST_REPEATS:
+        return f"More than {MOST_REPEATS:,} repeats would be needed, so train for longer or change --tolerance."
+    return f"About {needed} repeats would decide." + " Raise --max_repeats." * bool(
+        group.study["judging"].get("sequential")
+    )
+
+
+def _describe(group: Group, finding: Finding) -> str:
+    row = finding.row
+    relation = {True: "within", False: "worse than", None: "which may or may not be within"}[finding.safe]
+    relation = "a gain beyond" if finding.better else relation
+    if row.speedup:
+        speed = f"Speed-up {speedup_text(row.speedup)}."
+    else:
+        speed = "Timings are emulated." if row.emulated or group.rows[0].emulated else "It ran too few steps to time."
+    change = difference_text(group, row.difference, " points" if group.is_accuracy else "")
+    return f"{row.label}: {group.metric} changes by {change}, {relation} {tolerance_text(group)}. {speed}"

@@ -1,0 +1,88 @@
+"""Reading the folders of single runs: their settings, outcome and curves."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from harness.config.options import CONFIG_FORMAT, read_yaml
+from harness.files import check_format
+from harness.report.metrics import is_own
+from harness.report.results import CURVE, check_shape, read_json
+from harness.report.shapes import Maybe
+
+RunRecord = dict[str, Any]
+_CONFIG, _SUMMARY, _SUMMARY_FORMAT = "config.yaml", "summary.json", 1
+_DEEPEST, _CURVE_POINTS = 4, 300
+_NUMBERS = {"*": Maybe(float)}
+_OUTCOME = {
+    "command": str,
+    "status": str,
+    "error?": Maybe(str),
+    "steps?": int,
+    "skipped_steps?": int,
+    "train_seconds?": Maybe(float),
+    "metrics?": _NUMBERS,
+    "timing?": _NUMBERS,
+    "data?": {"samples?": {"*": int}, "fingerprint?": Maybe(str)},
+    "environment?": {"device?": str},
+}
+RUN_RECORD = {"name": str, "folder": str, "settings": {"*": str}, "summary": _OUTCOME, "curves": {"*": CURVE}}
+
+
+def is_run(folder: Path) -> bool:
+    """A run that is under way, or was killed, has no summary."""
+    written = (folder / _SUMMARY).is_file() or any(folder.glob("events.out.tfevents.*"))
+    return written and (folder / _CONFIG).is_file()
+
+
+def runs_under(folder: Path) -> list[Path]:
+    """The shallowest ones, in the order of their numbers."""
+    for depth in range(1, _DEEPEST + 1):
+        if found := [path.parent for path in folder.glob("*/" * depth + _CONFIG) if is_run(path.parent)]:
+            return sorted(found, key=lambda path: (path.parent, len(path.name), path.name))
+    return []
+
+
+def read_run(folder: Path) -> RunRecord:
+    config = read_yaml(folder / _CONFIG)
+    check_format(folder / _CONFIG, config.pop("format", CONFIG_FORMAT), CONFIG_FORMAT)
+    summary: dict[str, Any] = {"command": "fit", "status": "unfinished"}
+    if (folder / _SUMMARY).exists():
+        summary = read_json(folder / _SUMMARY, _SUMMARY_FORMAT, "Give a folder that fit wrote.")
+        check_shape(folder / _SUMMARY, summary, _OUTCOME)
+    name = config.pop("name", None)
+    return {
+        "name": str(summary.get("name") or name or folder.resolve().name),
+        "folder": str(folder.resolve()),
+        "settings": _flattened(config),
+        "summary": summary,
+        "curves": _curves(folder),
+    }
+
+
+def _flattened(config: dict[Any, Any], prefix: str = "") -> dict[str, str]:
+    """By the names of the flags."""
+    flat = {}
+    for key, value in config.items():
+        name = prefix.rstrip(".") if key in ("class_path", "init_args") and prefix else f"{prefix}{key}"
+        if isinstance(value, dict):
+            flat |= _flattened(value, f"{name}.")
+        elif value is not None:
+            flat["precision" if name == "trainer.precision" else name] = _text(value)
+    return flat
+
+
+def _text(value: Any) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _curves(folder: Path) -> dict[str, list]:
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator  # slow to import
+
+    events = EventAccumulator(str(folder), size_guidance={"scalars": 0}).Reload()
+    curves = {}
+    for tag in filter(is_own, events.Tags()["scalars"]):
+        points = list({each.step: each.value for each in events.Scalars(tag)}.items())
+        kept = points[:: -math.ceil(len(points) / _CURVE_POINTS)][::-1]  # the last one among them
+        curves[tag] = [[step, value if math.isfinite(value) else None] for step, value in kept]
+    return curves

@@ -1,0 +1,45 @@
+"""`report` on the folders of single runs."""
+
+import csv
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import ROOT, TINY, cli, curve, run, summary
+
+
+def test_runs_are_set_side_by_side_by_the_settings_that_differ(capsys):
+    for lr in (0.1, 0.02):
+        run(f"fit {TINY} --trainer.max_epochs 2 --lr {lr}")
+    run(f"validate {TINY}")
+    second = Path("lightning_logs/version_1")
+    (second / "summary.json").write_text(json.dumps(summary(second) | {"name": "=<b>slow</b>"}))
+    assert cli("report lightning_logs") == 0 and cli("report lightning_logs/report --out again") == 0
+    headers, _, *lines = capsys.readouterr().out.strip().splitlines()
+    assert headers.split() == ["version_0", "=<b>slow</b>"]
+    assert [line.split() for line in lines[:2]] == [["model.lr", "0.1", "0.02"], ["Status", "finished", "finished"]]
+    page = Path("again/report.html").read_text()
+    assert "<b>" not in page and "&lt;b&gt;slow" in page and "<img" in page
+    with Path("again/results.csv").open(encoding="utf-8-sig") as file:
+        rows = list(csv.DictReader(file))
+    assert (rows[1]["name"], float(rows[1]["val/loss"])) == ("'=<b>slow</b>", summary(second)["metrics"]["val/loss"])
+    saved = json.loads(Path("again/results.json").read_text())["runs"][1]["curves"]["val/loss"]
+    assert list(map(tuple, saved)) == curve("val/loss", second)
+
+    (second / "summary.json").unlink()  # as a kill leaves it
+    shutil.copytree(ROOT / "tests/stored/format_1/run", "old/version_1")
+    assert cli(f"report old {second}") == 0
+    out = capsys.readouterr().out
+    assert re.search(r"old/version_1 +lightning_logs/version_1", out) and re.search("precision +16-master +32", out)
+    assert re.search("Status +finished +unfinished", out)
+
+
+@pytest.mark.parametrize("text", ['{"format": 1, "command": "fit", "status": "finished", "metrics": []}', "[", "{}"])
+def test_a_damaged_summary_is_named(capsys, text):
+    shutil.copytree(ROOT / "tests/stored/format_1/run", "run")
+    Path("run/summary.json").write_text(text)
+    assert cli("report run") == 2
+    assert "run/summary.json" in capsys.readouterr().err
