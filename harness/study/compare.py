@@ -1,6 +1,8 @@
 """One cell of `compare`: a training run and its test."""
 
 import math
+from collections import Counter
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -9,19 +11,44 @@ from lightning.pytorch import Callback, LightningDataModule, LightningModule, Tr
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 
+from harness.callbacks import cadence
 from harness.config.options import Options
 from harness.data.module import ImageData
 from harness.errors import Diverged, InputError
+from harness.report.metrics import is_own, quantity_of, stage_of, usual_metric
 from harness.run.run import Run
 from harness.study.ceiling import synchronized_clock
 from harness.study.memory import memory_figures
 from harness.study.plan import Cell, Plan
+from harness.study.samples import built_in_description, datasets_of
 
 _CURVE_POINTS = 200
 
 
 class MissingMetric(InputError):
     """It would be missing from every cell, so it stops the study."""
+
+
+def find_metric(given: str | None, tags: Collection[str]) -> str:
+    metric = given or usual_metric(tags)
+    if metric is None or metric not in tags:
+        cause = f"The model does not log '{given}'" if given else "The model logs no metric with a usual name"
+        logged = ", ".join(filter(is_own, tags))
+        raise MissingMetric(
+            f"{cause}. " + (f"Pass --metric with one of: {logged}." if logged else "Log one with self.log.")
+        )
+    return metric
+
+
+def can_test(run: Run) -> bool:
+    module, data = run.module, run.data
+    if isinstance(data, ImageData):
+        has_data = data.has_labelled("test")
+    else:
+        has_data = is_overridden("test_dataloader", data, LightningDataModule) or is_overridden(
+            "test_dataloader", module
+        )
+    return has_data and is_overridden("test_step", module)
 
 
 class Compare(Callback):
@@ -34,16 +61,14 @@ class Compare(Callback):
         self._losses: list[tuple[int, Tensor]] = []
         self._stride = 1
         self._batches = 0
+        self._validated: dict[str, dict[int, float]] = {}
+        self._evaluated: Counter[str] = Counter()
 
     def measure(self, run: Run, folder: Path) -> dict[str, Any]:
         self.run = run
         summary = run.execute(folder, then=self._test)
         metrics, timing = summary["metrics"], summary["timing"]
-        metric = self.metric or next((tag for tag in ("test/acc", "val/acc") if tag in metrics), None)
-        if metric not in metrics:
-            logged = ", ".join(tag for tag in metrics if not tag.startswith(("time/", "memory/", "numerics/", "gpu/")))
-            cause = f"The model does not log '{metric}'" if metric else "The model logs no test/acc or val/acc"
-            raise MissingMetric(f"{cause}. Pass --metric with one of: {logged}.")
+        metric = find_metric(self.metric, metrics)
         if not math.isfinite(metrics[metric]):
             raise Diverged(f"{metric} ended as {metrics[metric]}.")
         if timing:
@@ -56,20 +81,30 @@ class Compare(Callback):
             "metric": metrics[metric],
             "skipped_steps": summary["skipped_steps"],
         }
-        return {"figures": self.figures, "metric": metric, "curve": self._curve}
+        curves = {"curve": self._curve, "validation": self._validation_curves(metric)}
+        return {"figures": self.figures, "metric": metric, "data": {"samples": self._samples()}, **curves}
 
     def _test(self) -> None:
-        module, data = self.run.module, self.run.data
-        self.figures |= memory_figures(self.run.logger.latest, data)
-        if isinstance(data, ImageData):
-            has_data = data.has_labelled("test")
-        else:
-            has_data = is_overridden("test_dataloader", data, LightningDataModule) or is_overridden(
-                "test_dataloader", module
-            )
-        if has_data and is_overridden("test_step", module):
-            for _ in range(2 if self.run.speed.device.type == "cuda" else 1):  # the first pass autotunes
+        self.figures |= memory_figures(self.run.logger.latest, self.run.data)
+        if can_test(self.run):
+            for _ in range(2 if self.run.trainer.strategy.root_device.type == "cuda" else 1):  # the first autotunes
                 self.run.evaluate("test")
+
+    def _validation_curves(self, metric: str) -> dict[str, list[tuple[int, float]]]:
+        """Of the loss, and of the metric or its counterpart on the validation set."""
+        tags = [tag for name in ("loss", quantity_of(metric)) for tag in self._validated if quantity_of(tag) == name]
+        points = {tag: list(self._validated[tag].items()) for tag in tags}
+        return {tag: each[:: -math.ceil(len(each) / _CURVE_POINTS)][::-1] for tag, each in points.items()}
+
+    def _samples(self) -> dict[str, int]:
+        """Where an evaluation is limited, or its data set has no length, those that it was given."""
+        trainer = self.run.trainer
+        sizes = built_in_description(self.run.data).get("samples") or {
+            split: len(dataset) for split, dataset in datasets_of(trainer).items()
+        }
+        limits = {"val": trainer.limit_val_batches, "test": trainer.limit_test_batches}
+        whole = [split for split in sizes if repr(limits.get(split, 1.0)) == "1.0"]
+        return sizes | {split: count for split, count in self._evaluated.items() if count and split not in whole}
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._began = synchronized_clock(pl_module.device)
@@ -94,6 +129,20 @@ class Compare(Callback):
         self._curve = [(batch, factor * float(torch.mean(loss.float()))) for batch, loss in self._losses]
         for batch, loss in self._curve:
             self.run.logger.experiment.add_scalar("train/loss_by_batch", loss, batch)
+
+    def _count(self, trainer: Trainer, pl_module: LightningModule, batch: Any, index: int, loader: int = 0) -> None:
+        split = "test" if trainer.testing else "val"
+        if not loader and not trainer.sanity_checking:
+            self._evaluated[split] = (self._evaluated[split] if index else 0) + (cadence.leading_shape(batch) or (0,))[
+                0
+            ]
+
+    on_validation_batch_start = on_test_batch_start = _count  # type: ignore[assignment]
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        for tag, value in () if trainer.sanity_checking else trainer.callback_metrics.items():
+            if stage_of(tag) == "val" and not tag.endswith("_step"):
+                self._validated.setdefault(tag, {})[self._batches] = float(value)
 
     def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._began = synchronized_clock(pl_module.device)

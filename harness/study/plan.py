@@ -1,40 +1,22 @@
 """From a study's options to its cells, in the order that they run."""
 
-import hashlib
+import itertools
 import json
-from dataclasses import asdict, dataclass
-from pathlib import Path
+import math
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from harness.config.options import Options, last, number, several, without
-from harness.errors import InputError, require, unknown
+from harness.errors import require, unknown
 from harness.precision.modes import find_mode, read_loss_scale
+from harness.report.intervals import MOST_REPEATS
+from harness.report.metrics import goal_of
+from harness.report.sequential import FIRST_LOOK
+from harness.study.flags import DEFAULT_MAX_REPEATS, DEFAULT_PRECISIONS, KINDS, OWN_OPTIONS
+from harness.study.identity import Names
+from harness.study.varied import split_varied
 
-KINDS = ("inference", "forward_backward", "train")
-OWN_OPTIONS = {
-    "bench": {
-        "kind": f"Which steps to time: {', '.join(KINDS)}. By default all three.",
-        "steps": "Time this many steps in each cell.",
-        "seconds": "Time each cell for this long. By default 2. A long time makes a burn-in.",
-        "repeats": "Run each cell this many times. By default 1.",
-    },
-    "compare": {
-        "steps": "Train this many steps. By default as long as fit would.",
-        "repeats": "Paired runs of each precision. By default 5.",
-        "metric": "The logged tag to compare. By default test/acc, or val/acc without a test set.",
-        "goal": "max or min: which way the metric is better. By default told from its name.",
-        "tolerance": "The loss in the metric that you accept, in its units. By default 0.01 of accuracy, else 1%.",
-    },
-}
-SHARED_OPTIONS = {
-    "precision": "One or more; the first is the baseline. By default 32 16-mixed bf16-mixed 16-master.",
-    "model": "One or more.",
-    "batch_size": "One or more.",
-    "loss_scale": "For the modes that scale by default. In a config it may be a mapping from precision to scale.",
-    "out": "The folder for results.json, results.csv and report.html. A study found there is continued.",
-}
-_LOWER_IS_BETTER = ("loss", "err", "mse", "mae", "perplexity", "ppl", "fid", "dist", "gap")
-_HIGHER_IS_BETTER = ("acc", "f1", "auc", "iou", "map", "precision", "recall", "psnr", "ssim", "dice", "r2")
+_MOST_CELLS = 100_000
 
 
 @dataclass(frozen=True)
@@ -47,70 +29,114 @@ class Cell:
     label: str
     precision: str
     seed: int
+    varied: dict[str, str] = field(default_factory=dict)
 
-    def matches(self, result: dict[str, Any]) -> bool:
-        return result["cell"] == asdict(self)
+    @property
+    def record(self) -> dict[str, Any]:
+        return {key: value for key, value in asdict(self).items() if value != {}}
+
+    @property
+    def data_key(self) -> str:
+        """The same for cells that are given the same data."""
+        return json.dumps([self.model, sorted(item for item in self.varied.items() if item[0].startswith("data"))])
+
+
+def cell_key(record: dict[str, Any], with_seed: bool = True) -> str:
+    return json.dumps(record if with_seed else record | {"seed": None}, sort_keys=True)
 
 
 @dataclass(frozen=True)
 class Plan:
     command: str
+    # With `until_decided`, all that may be needed.
     cells: list[Cell]
     labels: list[str]
     # What every cell shares, and a continued study must match.
     settings: dict[str, Any]
     # How the results are judged, which may change between runs of a study.
     judging: dict[str, Any]
+    shared: Options
+    # What the names of Python objects stand for.
+    objects: dict[str, Any]
+    until_decided: bool
 
     def options(self, cell: Cell) -> Options:
-        scale = self.settings["loss_scale"]
+        varied = {key: self.objects.get(text, text) for key, text in cell.varied.items()}
+        scale = varied.pop("loss_scale", self.settings["loss_scale"])
         if isinstance(scale, dict):
             scale = scale.get(cell.precision)
         elif not find_mode(cell.precision).default_scale:
             scale = None
-        own = {"model": cell.model, "precision": cell.precision, "seed_everything": cell.seed, "loss_scale": scale}
+        own = {"model": self.objects.get(cell.model, cell.model), "precision": cell.precision}
+        own |= {"seed_everything": cell.seed, "loss_scale": scale}
         own |= {"batch_size": cell.batch_size} if cell.batch_size else {}
         own |= {"trainer.enable_progress_bar": False, "trainer.enable_checkpointing": False, "test_after_fit": False}
-        return [*map(tuple, self.settings["options"]), *own.items()]
+        return [*self.shared, *varied.items(), *own.items()]
 
 
 def make_plan(command: str, options: Options) -> Plan:
     options = [("batch_size" if key == "data.batch_size" else key, value) for key, value in options]
     for key in ("resume", "ckpt_path"):
         require(last(options, key) is None, f"{command} trains from the start. To continue a study, repeat its --out.")
-    modes = [find_mode(name) for name in several(options, "precision") or ("32", "16-mixed", "bf16-mixed", "16-master")]
-    names = [mode.name for mode in modes]
-    labels = [f"{name} ({names[:at].count(name) + 1})" if name in names[:at] else name for at, name in enumerate(names)]
-    models = dict.fromkeys(several(options, "model") or ["simple_cnn"])
-    sizes = dict.fromkeys(
-        [number("batch_size", size, int, 1) for size in several(options, "batch_size") or ()] or [None]
-    )
+    options, varied = split_varied(command, options)
+    names = Names()
+    modes = [
+        find_mode(name).name for name in several(options, "precision") or DEFAULT_PRECISIONS[: 1 if varied else None]
+    ]
+    labels = [f"{name} ({modes[:at].count(name) + 1})" if name in modes[:at] else name for at, name in enumerate(modes)]
+    models = _models(options, names)
+    sizes = dict.fromkeys(number("batch_size", size, int, 1) for size in several(options, "batch_size") or [None])
     kinds = dict.fromkeys((several(options, "kind") or KINDS) if command == "bench" else ["train"])
     for kind in kinds.keys() - set(KINDS):
         raise unknown("kind", kind, KINDS)
-    repeats = number("repeats", last(options, "repeats"), int, 1) or (5 if command == "compare" else 1)
-    require(repeats <= 1000, "--repeats can be at most 1000.")
+    texts = {key: list(dict.fromkeys(map(names.text, values))) for key, values in varied.items()}
+    for scale in texts.get("loss_scale", ()):
+        _loss_scale(scale, modes)
+    repeats, until_decided = _repeats(command, options)
+    count = math.prod(map(len, (labels, models, sizes, kinds, *texts.values()))) * repeats
+    require(count <= _MOST_CELLS, f"That makes {count:,} runs, and a study can have {_MOST_CELLS:,}. Vary less.")
+    variants = [dict(zip(texts, values, strict=True)) for values in itertools.product(*texts.values())]
+    rivals = list(itertools.product(variants, zip(labels, modes, strict=True)))
     seed = number("seed_everything", last(options, "seed_everything", 0), int, 0)
     cells = [
-        # Each repeat starts on another precision, so that drift favours none.
-        Cell(model, size, kind, labels[(at + repeat) % len(names)], names[(at + repeat) % len(names)], seed + repeat)
-        for repeat in range(repeats)
-        for model in models
-        for size in sizes
-        for kind in kinds
-        for at in range(len(names))
+        Cell(model, size, kind, label, mode, seed + repeat, variant)
+        for repeat, model, size, kind in itertools.product(range(repeats), models, sizes, kinds)
+        # Each repeat starts on another rival, so that drift favours none.
+        for variant, (label, mode) in rivals[repeat % len(rivals) :] + rivals[: repeat % len(rivals)]
     ]
-    shared = without(options, [*SHARED_OPTIONS, *OWN_OPTIONS[command], "seed_everything"])
+    shared = without(options, ["precision", "model", "batch_size", "loss_scale", "out", "seed_everything"])
+    shared = without(shared, OWN_OPTIONS[command])
     settings = {
         "steps": number("steps", last(options, "steps"), int, 1),
         "seconds": number("seconds", last(options, "seconds"), float, 0.001),
         "metric": last(options, "metric"),
-        "loss_scale": _loss_scale(last(options, "loss_scale"), names),
+        "loss_scale": _loss_scale(last(options, "loss_scale"), modes),
         "options": shared,
-        "source_files": _source_digests([*models, str(last(options, "data"))]),
     }
+    settings = json.loads(json.dumps(settings, default=names.text))
+    settings["source_files"] = names.digests([*models, str(last(settings["options"], "data")), *texts.get("data", ())])
     judging = {"goal": _goal(options), "tolerance": number("tolerance", last(options, "tolerance"), float, 0)}
-    return Plan(command, cells, labels, json.loads(json.dumps(settings, default=str)), judging)
+    return Plan(command, cells, labels, settings, judging, shared, names.objects, until_decided)
+
+
+def _models(options: Options, names: Names) -> list[str]:
+    given = last(options, "model")
+    listed = given if isinstance(given, list) else [] if given is None else [given]
+    if all(isinstance(each, str | int | float) for each in listed):
+        listed = several(options, "model") or ["simple_cnn"]
+    return list(dict.fromkeys(map(names.text, listed)))
+
+
+def _repeats(command: str, options: Options) -> tuple[int, bool]:
+    """The most that may be run, and whether to stop once the verdict is firm."""
+    given, most = last(options, "repeats"), number("max_repeats", last(options, "max_repeats"), int, FIRST_LOOK)
+    until_decided = str(given).strip().lower() == "auto"
+    require(command == "compare" or not until_decided, "--repeats auto applies to compare. Give bench a number.")
+    require(until_decided or most is None, "--max_repeats applies to --repeats auto. Pass both, or --repeats alone.")
+    usual = 5 if command == "compare" else 1
+    repeats = (most or DEFAULT_MAX_REPEATS) if until_decided else number("repeats", given, int, 1) or usual
+    require(repeats <= MOST_REPEATS, f"--{'max_' * until_decided}repeats can be at most {MOST_REPEATS}.")
+    return repeats, until_decided
 
 
 def _loss_scale(given: Any, precisions: list[str]) -> Any:
@@ -118,21 +144,16 @@ def _loss_scale(given: Any, precisions: list[str]) -> Any:
         return {find_mode(name).name: read_loss_scale(scale) for name, scale in given.items()}
     scaled = any(find_mode(name).default_scale for name in precisions)
     require(given is None or scaled, "--loss_scale applies to 16-mixed and 16-master, and neither is in --precision.")
+    require(not isinstance(given, list), "--loss_scale takes one value. To compare several, use --vary loss_scale.")
     return None if given is None else read_loss_scale(given)
 
 
-def _goal(options: Options) -> str:
-    goal, metric = last(options, "goal"), str(last(options, "metric") or "acc")
-    if goal is not None:
-        require(goal in ("max", "min"), f"--goal must be max or min, not '{goal}'.")
-        return goal
-    lower, higher = (any(word in metric.lower() for word in words) for words in (_LOWER_IS_BETTER, _HIGHER_IS_BETTER))
-    if lower == higher:
-        raise InputError(f"Is a higher or a lower '{metric}' better? Pass --goal max or --goal min.")
-    return "min" if lower else "max"
-
-
-def _source_digests(names: list[str]) -> dict[str, str]:
-    """So that a study is not continued with a model file that has since been edited."""
-    files = (Path(name.rpartition(":")[0]) for name in names if ".py:" in name)
-    return {str(file): hashlib.sha256(file.read_bytes()).hexdigest()[:16] for file in files if file.is_file()}
+def _goal(options: Options) -> str | None:
+    """None leaves it to the name of the metric that is found."""
+    goal, metric = last(options, "goal"), last(options, "metric")
+    require(goal in (None, "max", "min"), f"--goal must be max or min, not '{goal}'.")
+    require(isinstance(metric, str | None), "--metric takes one tag. Put quotes around one with spaces.")
+    if goal is None and metric:
+        goal = goal_of(metric)
+        require(goal, f"Is a higher or a lower '{metric}' better? Pass --goal max or --goal min.")
+    return goal

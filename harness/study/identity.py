@@ -1,0 +1,107 @@
+"""Names and digests for the files and Python objects that a study is given, so that it notices when they change."""
+
+import dis
+import hashlib
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path, PurePath
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+_CACHES = ("__dict__", "__weakref__", "_abc_impl", "__slotnames__", "__firstlineno__", "__doc__")
+
+
+class Names:
+    """Gives any value of an option a text that can be stored, and finds the value again."""
+
+    def __init__(self) -> None:
+        self.objects: dict[str, Any] = {}
+        self._texts: set[str] = set()
+
+    def text(self, value: Any) -> str:
+        if isinstance(value, str | PurePath):
+            self._texts.add(str(value))
+            return str(value)
+        with suppress(TypeError):
+            return json.dumps(value)
+        name = base = getattr(value, "__name__", type(value).__name__)
+        number = 1
+        while name in self._texts or self.objects.setdefault(name, value) is not value:
+            name = f"{base} ({(number := number + 1)})"
+        return name
+
+    def digests(self, names: list[str]) -> dict[str, str]:
+        """Of the objects, and of the files that `names` point to."""
+        files = (Path(name.rpartition(":")[0]) for name in names if ".py:" in name)
+        found = {str(file): hashlib.sha256(file.read_bytes()).hexdigest()[:16] for file in files if file.is_file()}
+        return found | {name: digest(value) for name, value in self.objects.items()}
+
+
+def digest(value: Any) -> str:
+    """The same in another process for the same code and contents, which a pickle is not."""
+    total, seen, stack = hashlib.sha256(), {}, [value]
+    while stack:
+        item = stack.pop()
+        if isinstance(item, bytes | memoryview):
+            total.update(item)
+        elif item is None or isinstance(item, str | int | float | complex):
+            total.update(repr(item).encode())
+        elif isinstance(item, tuple):
+            stack += [*item, len(item)]
+        elif id(item) not in seen:
+            seen[id(item)] = item  # kept, so that no other object takes its id
+            stack += _parts(item)
+    return total.hexdigest()[:16]
+
+
+def _parts(item: Any) -> Iterator[Any]:
+    import torch
+
+    if isinstance(item, torch.Tensor) and item.layout == torch.strided and not torch.nn.parameter.is_lazy(item):
+        flat = item.detach().cpu().reshape(-1).contiguous()
+        yield from (str(item.dtype), tuple(item.shape), memoryview(flat.view(torch.uint8).numpy()))
+    elif isinstance(item, list | dict | set | frozenset):
+        yield from (
+            item.items() if isinstance(item, dict) else item if isinstance(item, list) else sorted(item, key=repr)
+        )
+    elif isinstance(item, ModuleType):
+        yield item.__name__
+    elif isinstance(item, CodeType):
+        yield from (item.co_code, item.co_consts, item.co_names)
+    elif isinstance(item, type | FunctionType):
+        yield item.__qualname__
+        yield from _definition(item)
+    elif isinstance(item, staticmethod | classmethod | property):
+        yield item.fget if isinstance(item, property) else item.__func__
+    else:
+        try:
+            reduced = item.__reduce_ex__(4)
+        except Exception:  # what cannot be pickled holds nothing that reaches a cell
+            yield type(item)
+        else:
+            yield from (
+                [reduced] if isinstance(reduced, str) else (*reduced[:3], *(list(each or ()) for each in reduced[3:5]))
+            )
+
+
+def _definition(item: type | FunctionType) -> Iterator[Any]:
+    """The code itself in a script or notebook, the file for the user's own modules, and nothing for a library."""
+    if item.__module__ != "__main__" and "<locals>" not in item.__qualname__:
+        file = getattr(sys.modules.get(item.__module__), "__file__", None) or ""
+        if file.endswith(".py") and "-packages" not in file and Path(file).is_file():
+            yield Path(file).read_bytes()
+    elif isinstance(item, type):
+        yield from (item.__bases__, {key: value for key, value in vars(item).items() if key not in _CACHES})
+    else:
+        yield from (item.__code__, item.__defaults__, item.__kwdefaults__)
+        yield [item.__globals__[name] for name in _names(item.__code__) if name in item.__globals__]
+        with suppress(ValueError):  # a cell that is not filled yet
+            yield [cell.cell_contents for cell in item.__closure__ or ()]
+
+
+def _names(code: CodeType) -> list[str]:
+    """The globals that it reads. An attribute of the same name, such as `self.trainer`, is not one."""
+    own = [each.argval for each in dis.get_instructions(code) if each.opname in ("LOAD_GLOBAL", "LOAD_NAME")]
+    return own + [name for inner in code.co_consts if isinstance(inner, CodeType) for name in _names(inner)]

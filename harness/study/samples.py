@@ -1,0 +1,46 @@
+"""The size and fingerprint of a run's data."""
+
+from collections.abc import Mapping, Sized
+from typing import Any
+
+from lightning.pytorch import Trainer
+from torch.utils.data import IterableDataset
+
+from harness.data.module import ImageData
+from harness.study.identity import digest
+
+_PROBED = 64
+
+
+def built_in_description(data: object) -> dict[str, Any]:
+    described = data.describe() if isinstance(data, ImageData) else {}
+    return {key: described[key] for key in ("samples", "fingerprint") if key in described}
+
+
+def datasets_of(trainer: Trainer) -> dict[str, Any]:
+    """For each split that has been run, its first loader's data set, if that can be indexed."""
+    loaders = {"train": trainer.train_dataloader, "val": trainer.val_dataloaders, "test": trainer.test_dataloaders}
+    found = {split: getattr(_first(loader), "dataset", None) for split, loader in loaders.items()}
+    return {
+        split: each
+        for split, each in found.items()
+        if isinstance(each, Sized) and not isinstance(each, IterableDataset)
+    }
+
+
+def _first(loaders: Any) -> Any:
+    if isinstance(loaders, Mapping | list | tuple):
+        return next(iter(loaders.values() if isinstance(loaders, Mapping) else loaders), None)
+    return loaders
+
+
+def probed_fingerprint(trainer: Trainer) -> str | None:
+    """For the user's own data: each split's size, and a spread of evaluation samples, unless those are random."""
+    datasets = datasets_of(trainer)
+
+    def probe() -> str:
+        evaluated = [each for split, each in datasets.items() if split != "train"]
+        return digest([each[at] for each in evaluated for at in range(0, len(each), len(each) // _PROBED + 1)])
+
+    sizes, first = {split: len(each) for split, each in datasets.items()}, probe()
+    return digest([sizes, first if first == probe() else None]) if datasets else None

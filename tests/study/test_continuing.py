@@ -1,0 +1,64 @@
+"""Studies that are killed, repeated, or given other data."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from harness.config.options import from_arguments
+from harness.errors import InputError
+from harness.report.results import read_results
+from harness.study.plan import make_plan
+from harness.study.schedule import rounds
+from harness.study.store import choose_folder, open_study, save_study
+from tests.helpers import ROOT, SUBJECTS, cli, write_images
+
+
+def saved(folder="lightning_logs/compare_0"):
+    return json.loads(Path(folder, "results.json").read_text())
+
+
+def test_changed_images_are_refused_under_out_and_otherwise_start_a_new_study(capsys):
+    write_images("images", count=10)
+    line = f"compare --model {SUBJECTS}:Tiny --data images --data.num_workers 0 --batch_size 4 --precision 32 --steps 2 --repeats 1"
+    assert cli(line) == 0
+    save_study(Path("lightning_logs/compare_0"), before := saved() | {"planned": 2})
+    shutil.rmtree("images")
+    write_images("images", count=10, seed=1)
+    assert cli(f"{line} --repeats 2 --out lightning_logs/compare_0") == 2
+    assert "other data" in capsys.readouterr().err
+    assert cli(f"{line} --repeats 2") == 0
+    assert saved() == before and len(saved("lightning_logs/compare_1")["cells"]) == 2
+
+
+def stored_study(extra=""):
+    """The plan and the check that the stored study's command gives today."""
+    study = json.loads((ROOT / "tests/stored/format_1/results.json").read_text())
+    line = "--model subjects.py:Tiny --data.image_size 8 --data.samples 100 --batch_size 16 --precision 32 bf16-mixed"
+    plan = make_plan("compare", from_arguments(f"{line} --steps 8 {extra}".split(), "compare"))
+    plan.settings["source_files"] = study["settings"]["source_files"]
+    machine = study["machine"] | {"versions": study["machine"]["versions"] | {"harness": "9.0"}}
+    return study, plan, {"machine": machine, "fingerprints": {plan.cells[0].data_key: "synthetic"}}
+
+
+def test_a_study_of_the_first_release_continues_unless_its_software_changed():
+    study, plan, checked = stored_study("--repeats 3")
+    save_study(Path("old"), study)
+    opened = open_study(Path("old"), plan, checked)
+    assert opened["cells"] == study["cells"] and [cell.seed for cell in next(rounds(plan, opened))] == [2, 2]
+    checked["machine"]["versions"]["torch"] = "1.0"
+    with pytest.raises(InputError, match="other machine or software"):
+        open_study(Path("old"), plan, checked)
+
+
+def test_a_killed_cell_is_tried_again_and_a_finished_study_is_left_alone():
+    (study, plan, checked), folder = stored_study("--repeats 2"), Path("lightning_logs/compare_0")
+    save_study(folder, study)
+    assert choose_folder(plan, [], checked).name == "compare_1"
+    killed = {"cell": study["cells"][1]["cell"], "status": "crashed", "message": "The process was killed by SIGKILL."}
+    study["cells"][1] = killed
+    save_study(folder, study)
+    assert choose_folder(plan, [], checked) == folder
+    assert [cell.record for cell in next(rounds(plan, open_study(folder, plan, checked)))] == [killed["cell"]]
+    assert read_results(folder) == [study]
