@@ -19,8 +19,9 @@ from harness.errors import require
 from harness.internals.pytorch import count_as_stepped
 from harness.internals.trainer import intercept_step, repeat_step
 from harness.modules.classifier import Classifier
+from harness.profiling.clock import synchronized_clock
 from harness.run.run import Run
-from harness.study.ceiling import matmul_tflops, synchronized_clock
+from harness.study.ceiling import matmul_tflops
 from harness.study.memory import memory_figures
 from harness.study.plan import Cell, Plan
 from harness.study.timeline import Timeline

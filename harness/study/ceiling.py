@@ -1,14 +1,8 @@
 """The arithmetic rate that this device really reaches."""
 
-import time
-
 import torch
 
-
-def synchronized_clock(device: torch.device) -> float:
-    if device.type != "cpu":
-        torch.accelerator.synchronize(device)
-    return time.perf_counter()
+from harness.profiling.clock import synchronized_clock
 
 
 def matmul_tflops(device: torch.device, dtype: torch.dtype, tf32: bool) -> float:

@@ -28,6 +28,14 @@ def numbered_folders(command: str, options: Options) -> tuple[Path | None, Path]
     return logs / f"{command}_{number - 1}" if number else None, logs / f"{command}_{number}"
 
 
+def own_folder(command: str, options: Options) -> Path:
+    """For a command that replaces its own earlier results, and no other's."""
+    folder = out_folder(options) or numbered_folders(command, options)[1]
+    there = read_results(folder, flatten=False)[0]["command"] if (folder / RESULTS).exists() else command
+    require(there == command, f"{folder} holds the results of {there}. Choose another --out.")
+    return folder
+
+
 def choose_folder(plan: Plan, options: Options, checked: dict[str, Any]) -> Path:
     """The latest study's folder, if this same study was cut short there; or else a new one."""
     previous, new = numbered_folders(plan.command, options)

@@ -21,7 +21,8 @@ def saved(folder="lightning_logs/compare_0"):
 
 def test_changed_images_are_refused_under_out_and_otherwise_start_a_new_study(capsys):
     write_images("images", count=10)
-    line = f"compare --model {SUBJECTS}:Tiny --data images --data.num_workers 0 --batch_size 4 --precision 32 --steps 2 --repeats 1"
+    line = f"compare --model {SUBJECTS}:Tiny --data images --data.num_workers 0 --batch_size 4"
+    line += " --precision 32 --steps 2 --repeats 1"
     assert cli(line) == 0
     save_study(Path("lightning_logs/compare_0"), before := saved() | {"planned": 2})
     shutil.rmtree("images")

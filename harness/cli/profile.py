@@ -1,0 +1,105 @@
+"""`profile`."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from harness.cli.terminal import print_help, print_table, print_wrapped
+from harness.config.options import from_arguments, last, number, without
+from harness.files import replacing, write_json
+from harness.profiling.measure import measure
+from harness.report.drawing import shortened
+from harness.report.results import RESULTS, RESULTS_FORMAT
+from harness.run.quiet import quieten
+from harness.study.store import own_folder
+
+TRACE = "trace.json"
+_SHOWN = 8
+_OPTIONS = {
+    "steps": "How many batches to time. By default at least 32, and at least two seconds' worth.",
+    "out": f"The folder for {RESULTS} and {TRACE}. By default lightning_logs/profile_N.",
+}
+
+
+def main(command: str, arguments: Sequence[str]) -> int:
+    quieten()
+    options = from_arguments(arguments, command)
+    if last(options, "help"):
+        closing = "It also takes the options of fit, such as --model, --data, --precision and --compile."
+        print_help("profile [--config NAME_OR_FILE] [options]", _OPTIONS, closing)
+        return 0
+    folder, steps = own_folder(command, options), number("steps", last(options, "steps"), int, 1)
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler would announce each start and stop
+    profile, trace = measure(without(options, _OPTIONS), steps)
+    write_json(folder / RESULTS, {"format": RESULTS_FORMAT, "command": command, **profile})
+    with replacing(folder / TRACE) as file:
+        file.write(trace)
+    _print_time(profile)
+    _print_lists(profile)
+    print(f"\nSaved {folder / RESULTS} and {folder / TRACE}, which opens at ui.perfetto.dev.\n\nWhat would help most")
+    for rank, change in enumerate(profile["advice"], 1):
+        print_wrapped(change["text"], f"  {rank}. ")
+    return 0
+
+
+def _ms(value: float | None) -> str:
+    return "" if value is None else f"{value:,.3f}" if value < 10 else f"{value:,.1f}"
+
+
+def _table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    print()
+    print_table(headers, rows[:_SHOWN])
+
+
+def _print_time(profile: dict[str, Any]) -> None:
+    time, environment = profile["time"], profile["environment"]
+    speedups = [name.replace("_", " ") for name in ("cuda_graph", "compile", "channels_last") if environment[name]]
+    batch = [f"batch {profile['batch_size']}"] if profile["batch_size"] else []
+    print(
+        ", ".join(
+            [Path(profile["model"]).name, *batch, f"{profile['precision']} on {environment['device']}", *speedups]
+        )
+    )
+    parts = {"Waiting for data": "data_ms", "Host work": "host_ms", "Device work": "device_ms", "Wall time": "wall_ms"}
+    rows = [[name, _ms(time[key]), f"{time[key] / time['wall_ms']:.0%}"] for name, key in parts.items()]
+    _table([f"A step, as the mean of {time['timed_steps']:,}", "ms", "Share"], rows)
+
+
+def _print_lists(profile: dict[str, Any]) -> None:
+    layers = [
+        [
+            shortened(each["name"], 48) + (f" ({each['kind']})" if each["kind"] else ""),
+            f"{each['parameters']:,}" if each["parameters"] else "",
+            *map(_ms, (each["forward_ms"], each["backward_ms"] or None)),
+            f"{each['share']:.0%}",
+        ]
+        for each in profile["layers"]
+    ]
+    _table(["Layers, run eagerly", "Parameters", "Forward ms", "Backward ms", "Share"], layers)
+    kinds = [[each["name"], _ms(each["ms"]), f"{each['share']:.0%}"] for each in profile["kernel_kinds"]]
+    _table(["Kinds of kernel", "ms", "Share"], kinds)
+    kernels = [
+        [shortened(each["name"], 80), f"{each['calls']:.3g}", _ms(each["ms"]), f"{each['share']:.0%}"]
+        for each in profile["kernels"]
+    ]
+    _table(["Kernels, under the profiler", "Calls", "ms", "Share"], kernels)
+    title = "Waits for the GPU" if profile["environment"]["versions"].get("cuda") else "Lines that would wait for a GPU"
+    waits = [
+        [
+            f"{Path(each['file']).name}:{each['line']}  {shortened(each['code'], 64)}",
+            f"{each['per_step']:.2g}",
+            _ms(each["ms"]),
+        ]
+        for each in profile["waits"]
+    ]
+    _table([title, "Per step", "ms" * any(row[2] for row in waits)], waits) if waits else print(f"\n{title}: none")
+    holders = [
+        [
+            each["name"],
+            f"{each['mib']:,.1f}",
+            *(f"{shortened(top['name'], 48)}: {top['mib']:,.1f}" for top in each["layers"][:1]),
+        ]
+        for each in profile["memory"]["holders"]
+    ]
+    _table([f"The peak of {profile['memory']['peak_mib']:,.1f} MiB, run eagerly", "MiB", "Largest layer"], holders)

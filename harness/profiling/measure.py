@@ -1,0 +1,73 @@
+"""The two runs behind a profile: one as `fit` would run, and an eager one in which layers can be told apart."""
+
+import gc
+from typing import Any
+
+import torch
+
+from harness.config.options import Options
+from harness.data.module import ImageData
+from harness.errors import require
+from harness.notices import notice
+from harness.profiling.advice import advise
+from harness.profiling.eager import EagerSteps
+from harness.profiling.kernels import kernel_figures
+from harness.profiling.split import split_time
+from harness.profiling.timed import TimedSteps
+from harness.run.run import Run
+
+_ENDLESS = {"max_steps": 10**9, "max_epochs": -1, "min_steps": None, "min_epochs": None, "max_time": None}
+_TRAINING_ONLY = {"limit_val_batches": 0, "enable_progress_bar": False, "enable_checkpointing": False, "profiler": None}
+
+
+def measure(options: Options, steps: int | None) -> tuple[dict[str, Any], bytes]:
+    """The profile, and the trace of the step as `fit` runs it."""
+    fixed = [(f"trainer.{key}", value) for key, value in (_ENDLESS | _TRAINING_ONLY).items()]
+    options = [*options, *fixed, ("test_after_fit", False)]
+    profile, trace = _as_fit_runs(options, steps)
+    gc.collect()  # the first run's tensors would count in the second's peak
+    profile |= _eagerly(options)
+    return profile | {"advice": advise(profile)}, trace
+
+
+def _train(options: Options, script: TimedSteps | EagerSteps) -> Run:
+    run = Run("fit", options, script.observers)
+    require(run.trainer.world_size == 1, "profile measures one device. Drop --trainer.devices.")
+    device = run.trainer.strategy.root_device.type
+    require(device in ("cpu", "cuda"), f"profile cannot trace {device}. Pass --trainer.accelerator cpu.")
+    if isinstance(run.data, ImageData):
+        run.data.drop_last = True
+    run.execute(write=False)
+    require(script.finished, "Training stopped before the profile was complete. Remove what stops it early.")
+    return run
+
+
+def _as_fit_runs(options: Options, steps: int | None) -> tuple[dict[str, Any], bytes]:
+    run = _train(options, timed := TimedSteps(steps))
+    require(timed.timings, "Every timed batch had a new size, and so was left out as a warm-up. Pass more --steps.")
+    on_gpu = run.trainer.strategy.root_device.type == "cuda"
+    content, trace = timed.recording.read()
+    if on_gpu and not trace.work(on_gpu):
+        notice("The profiler saw no kernels, so device work is counted as the host's. Is CUPTI installed and allowed?")
+    summary = run.summary
+    profile = {key: summary[key] for key in ("model", "precision", "batch_size", "environment", "notices")}
+    profile |= {
+        "data": summary["data"]["source"],
+        "loader_workers": getattr(run.trainer.train_dataloader, "num_workers", None),
+    }
+    profile["time"] = split_time(timed.timings, trace, timed.traced_steps, on_gpu) | {"clock_ms": timed.clock_ms}
+    profile |= kernel_figures(trace.work(on_gpu), timed.traced_steps)
+    return profile | {"waits": timed.waits.figures(timed.traced_steps, trace)}, content
+
+
+def _eagerly(options: Options) -> dict[str, Any]:
+    with torch.compiler.set_stance("force_eager"):  # for a module that compiles itself
+        run = _train([*options, ("cuda_graph", False), ("compile", False)], eager := EagerSteps())
+    holders = eager.holders
+    if eager.allocated_mib is not None:
+        resident = run.summary["data"].get("resident_mib") or 0
+        rest = eager.allocated_mib - resident - sum(holder["mib"] for holder in holders)
+        extras = {"Images kept on the GPU": resident, "Workspaces and the rest": rest}
+        holders += [{"name": name, "mib": mib, "layers": []} for name, mib in extras.items() if mib > 0]
+    holders.sort(key=lambda holder: -holder["mib"])
+    return eager.figures | {"memory": {"peak_mib": sum(holder["mib"] for holder in holders), "holders": holders}}

@@ -1,0 +1,101 @@
+"""What is in the device's memory at the peak of a step, by following every tensor's life."""
+
+import itertools
+import math
+import weakref
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from harness.internals.pytorch import TorchDispatchMode
+
+ACTIVATIONS, BACKWARD, UPDATE = "Activations", "Backward's temporaries", "The update's temporaries"
+GRADIENTS, WEIGHTS, STATE, BATCH = "Gradients", "Weights and buffers", "Optimizer state", "The batch"
+OTHER = "Other tensors that the step reads"
+_MIB = 2**20
+
+
+@dataclass
+class _Life:
+    size: int
+    kind: str
+    layer: str | None
+    born: float
+    died: float = math.inf
+
+
+class Ledger(TorchDispatchMode):
+    """Its user keeps `phase` and `layers` up to date."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.device, self.phase = device, ACTIVATIONS
+        self.layers: list[str] = []
+        self._clock = itertools.count()
+        self._lives: list[_Life] = []
+        self._alive: weakref.WeakKeyDictionary[Any, _Life] = weakref.WeakKeyDictionary()
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._enter([args, kwargs], OTHER, None, -1)
+        result = function(*args, **(kwargs or {}))
+        layer = self.layers[-1] if self.layers else None
+        self._enter(result, ACTIVATIONS if layer else self.phase, layer, next(self._clock))
+        return result
+
+    def _enter(self, tensors: Any, kind: str, layer: str | None, born: float) -> list[_Life]:
+        """Returns the tensors' lives, which begin now for those that are new."""
+        if isinstance(tensors, list | tuple | dict):
+            parts = tensors.values() if isinstance(tensors, dict) else tensors
+            return [life for part in parts for life in self._enter(part, kind, layer, born)]
+        if (
+            type(tensors) not in (Tensor, nn.Parameter)
+            or tensors.device != self.device
+            or tensors.layout != torch.strided
+        ):
+            return []
+        storage = tensors.untyped_storage()
+        if storage not in self._alive:
+            self._alive[storage] = life = _Life(0, kind, layer, born)
+            self._lives.append(life)
+            weakref.finalize(storage, lambda clock=self._clock: setattr(life, "died", next(clock))).atexit = False  # type: ignore[misc]
+        self._alive[storage].size = storage.nbytes()
+        return [self._alive[storage]]
+
+    def name(self, tensors: Any, kind: str, layer: str | None = None) -> None:
+        for life in self._enter(tensors, kind, layer, next(self._clock) if kind == BATCH else -1):
+            life.kind, life.layer = kind, layer
+
+    def name_lasting(self, layers: dict[str, nn.Module], module: nn.Module, optimizers: list[Any]) -> None:
+        """Call after backward: what it made and left alive are gradients."""
+        for life in list(self._alive.values()):
+            life.kind = GRADIENTS if life.kind == BACKWARD else life.kind
+        owners = {each: name for name, layer in layers.items() for each in layer.parameters(recurse=False)}
+        for optimizer in optimizers:
+            for parameter in (each for group in optimizer.param_groups for each in group["params"]):
+                self.name(parameter, WEIGHTS, owners.get(parameter))
+                self.name(optimizer.state.get(parameter), STATE, owners.get(parameter))
+        self.name(list(module.buffers()), WEIGHTS)
+        for parameter in module.parameters():
+            self.name(parameter, WEIGHTS, owners.get(parameter))
+            self.name(parameter.grad if parameter.is_leaf else None, GRADIENTS, owners.get(parameter))
+
+    def at_peak(self) -> list[dict[str, Any]]:
+        """By kind, with the layers that hold most of each."""
+        changes = sorted(change for life in self._lives for change in ((life.born, life.size), (life.died, -life.size)))
+        totals = list(itertools.accumulate(size for _, size in changes))
+        moment = changes[totals.index(max(totals))][0] if totals else 0
+        held: dict[str, Counter] = defaultdict(Counter)
+        for life in self._lives:
+            if life.born <= moment < life.died and life.size:
+                held[life.kind][life.layer] += life.size
+        return [
+            {
+                "name": kind,
+                "mib": sizes.total() / _MIB,
+                "layers": [{"name": name, "mib": size / _MIB} for name, size in sizes.most_common() if name][:3],
+            }
+            for kind, sizes in sorted(held.items(), key=lambda item: -item[1].total())
+        ]

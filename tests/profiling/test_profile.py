@@ -1,0 +1,101 @@
+"""`profile` on modules with a planted cause."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from harness.profiling.kernels import kernel_figures
+from harness.profiling.trace import Trace, busy_time
+from harness.profiling.waits import Waits
+from tests.helpers import ROOT, TINY, cli
+from tests.profiling import planted
+
+PLANTED = f"--model {planted.__file__}:Planted"
+MIB = 2**20
+
+
+def profile(line, device="cpu"):
+    assert cli(f"profile {line} --out out", device) == 0
+    saved = json.loads(Path("out/results.json").read_text())
+    time = saved["time"]
+    assert min(parts := [time[f"{part}_ms"] for part in ("data", "host", "device")]) >= 0 and time["device_ms"] > 0
+    assert sum(parts) == pytest.approx(time["clock_ms"], rel=0.05)
+    assert 2 <= len(saved["advice"]) <= 3
+    return saved, [change["cause"] for change in saved["advice"]]
+
+
+def test_a_loader_that_stalls_on_one_batch_in_eight(device):
+    saved, causes = profile(f"{PLANTED} --model.fault stall --steps 16", device)
+    assert causes[0] == "data" and "stalls on one batch in 8" in saved["advice"][0]["text"] and "wait" not in causes
+    assert 0.9 * 60 / 8 < saved["time"]["data_ms"] < 2 * 60 / 8
+    events = json.loads(Path("out/trace.json").read_text())["traceEvents"]
+    assert max(event["dur"] for event in events if event.get("name") == "data") > 59_000
+
+
+def test_an_item_in_the_step(device, capsys):
+    saved, causes = profile(f"{PLANTED} --model.fault item --steps 128", device)
+    line = next(at for at, text in enumerate(Path(planted.__file__).read_text().splitlines(), 1) if ".item()" in text)
+    (wait,) = [wait for wait in saved["waits"] if wait["in_your_code"]]
+    assert (wait["line"], wait["per_step"]) == (line, 1) and (device == "cpu" or wait["ms"] > 0)
+    assert causes[0] == "wait" and f"planted.py:{line}" in capsys.readouterr().out.split("would help most")[1]
+
+
+def test_one_oversized_layer(device):
+    rows, width = (64, 1024) if device == "cpu" else (2048, 8192)
+    saved, causes = profile(
+        f"{PLANTED} --model.fault layer --model.rows {rows} --model.width {width} --steps 32", device
+    )
+    top = saved["layers"][0]
+    assert causes[0] == "layer" and "network.middle" in saved["advice"][0]["text"]
+    assert (top["name"], top["parameters"]) == ("network.middle", width * (width + 1))
+    assert min(top["forward_ms"], top["backward_ms"]) > 0
+    assert saved["kernel_kinds"][0]["name"] == "Convolutions and matrix products"
+    held = {holder["name"]: holder for holder in saved["memory"]["holders"]}
+    for kind in ("Weights and buffers", "Optimizer state", "Gradients"):
+        assert held[kind]["layers"][0] == {"name": "network.middle", "mib": 4 * top["parameters"] / MIB}
+
+
+@pytest.mark.parametrize(
+    "line",
+    [f"{TINY} --precision 16-master --trainer.accumulate_grad_batches 2", f"--model {ROOT}/examples/gan.py:RingGan"],
+)
+def test_other_kinds_of_step(device, line):
+    saved, _ = profile(f"{line} --steps 64", device)
+    assert sum(layer["share"] for layer in saved["layers"]) == pytest.approx(1)
+    assert any(layer["kind"] and layer["backward_ms"] for layer in saved["layers"])
+    assert not torch._C._len_torch_dispatch_stack() and not torch._C._len_torch_function_stack()
+
+
+def test_another_commands_results_are_not_overwritten(capsys):
+    assert cli(f"profile --out {ROOT}/tests/stored/format_1") == 2
+    assert "holds the results of compare" in capsys.readouterr().err
+
+
+def test_a_gpus_trace_is_read_by_what_launched_each_kernel():
+    def event(category, name, start, length, correlation=None):
+        return {"ph": "X", "cat": category, "name": name, "ts": start, "dur": length, "tid": 1} | {
+            "args": {"correlation": correlation}
+        }
+
+    trace = Trace(
+        [
+            event("cuda_runtime", "cudaGraphLaunch", 0, 30, 1),
+            event("kernel", "sm90_xmma_fprop", 10, 10, 1),
+            event("kernel", "triton_poi_fused_relu", 22, 38, 1),  # the pause inside a graph is the device's
+            event("cuda_runtime", "cudaLaunchKernel", 35, 5, 2),
+            event("kernel", "cudnn::bn_fw_tr", 61, 9, 2),  # and so is the one before a queued kernel
+            event("cuda_runtime", "cudaMemcpyAsync", 45, 30, 3),
+            event("cuda_runtime", "cudaStreamSynchronize", 76, 2, 4),
+            event("user_annotation", "waited at model.py:7", 80, 0),
+            event("cuda_driver", "cuLaunchKernel", 200, 5, 5),
+            event("kernel", "triton_poi_fused_relu", 206, 4, 5),
+        ]
+    )
+    assert busy_time(trace.work(on_gpu=True), on_gpu=True) == 60 + 4
+    kinds = {kind["name"].split()[0]: 1000 * kind["ms"] for kind in kernel_figures(trace.work(True), 1)["kernel_kinds"]}
+    assert kinds == pytest.approx({"Compiled": 42, "Convolutions": 10, "Normalisation": 9})
+    waits = Waits()
+    waits.lines = [("model.py", 7)]
+    assert waits.figures(2, trace)[0]["ms"] == pytest.approx(0.016)
