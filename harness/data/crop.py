@@ -52,7 +52,9 @@ def crop_with_torch(pixels: Tensor, table: Tensor, size: tuple[int, int]) -> Ten
     for crop, (row, stride, top, left, height, width) in zip(crops, table.tolist(), strict=True):
         lines = pixels[row].flatten()[top * stride * channels : (top + height) * stride * channels]
         box = lines.view(1, height, stride, channels)[:, :, left : left + width].permute(0, 3, 1, 2)
-        crop.copy_(interpolate(box.float(), size, mode="bilinear", antialias=True)[0].round_().permute(1, 2, 0))
+        # Only a CPU can scale uint8, and it is several times quicker at that.
+        scaled = interpolate(box if box.is_cpu else box.float(), size, mode="bilinear", antialias=True)
+        crop.copy_((scaled if box.is_cpu else scaled.round_())[0].permute(1, 2, 0))
     return crops
 
 

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import islice
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,16 +16,18 @@ from harness.data.pipeline import Pipeline
 from harness.data.samples import Split
 from harness.data.upload import to_device, uploaded
 
+SAMPLE_SIZE = 18
 _PLANNER = ThreadPoolExecutor(1)
 
 
 @dataclass
 class ImageLoader:
-    """Yields (images, labels). Across ranks, no sample is repeated.
+    """Yields (images, labels), or images alone unless `labelled`. Across ranks, no sample is repeated.
 
     Attributes:
         pixels: The split's images on the device, or None to fetch each batch's from the host.
         sizes: The height and width of each of `pixels`, for cropping.
+        sample: An empty list here gets the first few images and labels, to be looked at.
         position: For training, gives the epoch and the number of its batches already done.
     """
 
@@ -36,7 +40,9 @@ class ImageLoader:
     seed: int = 0
     position: Callable[[], tuple[int, int]] | None = None
     drop_last: bool = False
+    labelled: bool = True
     pipeline: Pipeline | None = None
+    sample: list[Tensor] | None = None
     sizes: np.ndarray = field(default_factory=lambda: np.empty((0, 2)))
     _ahead: dict[int | None, Future[Tensor]] = field(default_factory=dict, init=False)
 
@@ -53,7 +59,15 @@ class ImageLoader:
     def __len__(self) -> int:
         return -(-self._count // self.batch_size)
 
-    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+    def __iter__(self) -> Iterator[Any]:
+        batches = self._batches()
+        if self.sample == []:
+            for batch in islice(batches, 1):
+                self.sample += [part[:SAMPLE_SIZE].to("cpu", copy=True) for part in batch]
+                yield batch
+        yield from batches if self.labelled else (images for images, _ in batches)
+
+    def _batches(self) -> Iterator[tuple[Tensor, Tensor]]:
         # A generator, so the position is read at the first batch, when a resumed Trainer has been put in place.
         epoch, done = self.position() if self.position else (None, 0)
         whole = self._ahead.pop(epoch).result() if epoch in self._ahead else self._plan(epoch)

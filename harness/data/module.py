@@ -8,6 +8,7 @@ from typing import Any
 
 from lightning.fabric.utilities import suggested_max_num_workers
 from lightning.pytorch import LightningDataModule
+from torch import Tensor
 
 from harness.data.augment import Augmentation, BatchMaker
 from harness.data.cifar import cifar10
@@ -104,6 +105,8 @@ class ImageData(LightningDataModule):
         mean_and_std = (self.needs.mean if mean is None else mean, self.needs.std if std is None else std)
         self.normalisation = Normalisation.checked(*mean_and_std, self.channels)
         self.affine = self.normalisation.affine(self.channels)
+        self.predicts_pairs = True  # otherwise `predict` gets images alone
+        self.first_batch: list[Tensor] = []
 
     @cached_property
     def dataset(self) -> Dataset:
@@ -167,6 +170,7 @@ class ImageData(LightningDataModule):
             seed=self.needs.seed,
             position=lambda: (trainer.current_epoch, batches_begun(trainer)),
             drop_last=self.drop_last,
+            sample=self.first_batch,
             pipeline=Pipeline(loader.maker, split.size, self.num_classes) if augmentation.needs_pipeline else None,
         )
 
@@ -182,7 +186,7 @@ class ImageData(LightningDataModule):
         return splits.get("predict") or splits.get("test") or splits.get("val") or splits["train"]
 
     def predict_dataloader(self) -> ImageLoader:
-        return self._loader(self.predict_split)
+        return replace(self._loader(self.predict_split), labelled=self.predicts_pairs)
 
     def _loader(self, split: Split, augmentation: Augmentation | None = None) -> ImageLoader:
         trainer = self.trainer

@@ -28,6 +28,9 @@ class Network:
     normalisation: tuple[tuple[float, ...], tuple[float, ...]] | None = None
     build_for_size: Callable[[int, tuple[int, int]], nn.Module] | None = None
 
+    def make(self, classes: int, size: tuple[int, int] | None) -> nn.Module:
+        return self.build_for_size(classes, (size[0], size[1])) if size and self.build_for_size else self.build(classes)
+
 
 def head_of(network: nn.Module) -> list[nn.Module]:
     """The layers that give the logits: those that timm names, or else the last with parameters."""

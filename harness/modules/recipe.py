@@ -6,10 +6,11 @@ import pkgutil
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from torch import Tensor
 from torch.optim import Adam, AdamW, Optimizer
+from torch.optim.lr_scheduler import LambdaLR
 
 from harness.errors import InputError, require, unknown
+from harness.modules.groups import RATE_SHARE
 from harness.optim.adam import FusedAdam
 from harness.optim.sgd import FusedSGD
 
@@ -36,7 +37,7 @@ def find_optimizer(name: str) -> type[Optimizer]:
     return found
 
 
-def build_optimizer(name: str, params: Iterable[Tensor], given: dict[str, Any]) -> Optimizer:
+def build_optimizer(name: str, params: Iterable[Any], given: dict[str, Any]) -> Optimizer:
     """Arguments that are None take their defaults. Any other that the optimizer lacks is refused."""
     kind = find_optimizer(name)
     arguments = {key: value for key, value in given.items() if value is not None}
@@ -44,9 +45,30 @@ def build_optimizer(name: str, params: Iterable[Tensor], given: dict[str, Any]) 
         arguments = {"lr": 0.01, "momentum": 0.9, **arguments}
     try:
         inspect.signature(kind).bind(params, **arguments)
-        return kind(params, **arguments)
+        optimizer = kind(params, **arguments)
     except (TypeError, ValueError) as error:
         raise InputError(f"The optimizer '{name}' cannot take these settings: {error}") from None
+    for group in optimizer.param_groups:
+        if group.get(RATE_SHARE, 1) != 1:
+            group["lr"] = group["lr"] * group[RATE_SHARE]
+    return optimizer
+
+
+class Schedule(LambdaLR):
+    """Stepped on every step."""
+
+    def __init__(self, optimizer: Optimizer, schedule: str, warmup: float, total: float) -> None:
+        super().__init__(optimizer, lambda step: rate_share(schedule, warmup, total, step))
+
+
+def set_rates(optimizer: Optimizer, schedule: Schedule | None) -> None:
+    """Puts back the rates that the optimizer was built with, in the groups that it was built with."""
+    for index, group in enumerate(optimizer.param_groups):
+        if index == 0 or RATE_SHARE in group:
+            peak = optimizer.defaults["lr"] * group.get(RATE_SHARE, 1)
+            if schedule:
+                schedule.base_lrs[index] = peak
+            group["lr"] = peak * schedule.lr_lambdas[index](schedule.last_epoch) if schedule else peak
 
 
 def rate_share(schedule: str, warmup: float, total: float, step: int) -> float:

@@ -6,13 +6,16 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 
+from harness.config.classes import find_callable
 from harness.config.parser import Config
 from harness.data.module import DataRequest, ImageData
 from harness.errors import InputError, require, users_frames
-from harness.models.catalogue import find_network
+from harness.models.catalogue import Network, find_network
 from harness.modules.classifier import Classifier
+from harness.run.history import TRAINING, check_against_run, trained_needs
 from harness.run.resume import Origin
 
 
@@ -21,28 +24,30 @@ def build_data(
 ) -> LightningDataModule | None:
     choice = config.data_choice
     if choice is None or not choice.built_in:
-        return choice.kind(**arguments["data"]) if choice else None
+        return choice.build(**arguments["data"]) if choice else None
     if config.model_choice.built_in:
-        network = find_network(config.model_choice.name)
-        needs = replace(
-            needs, shape=network.input_shape, any_size=network.any_size, synthetic_classes=network.synthetic_classes
-        )
+        needs = _networks_needs(find_network(config.model_choice.name, arguments["model"]["pretrained"]), needs)
     if classes := arguments["model"].get("num_classes") or _default_classes(config):
+        require(not isinstance(classes, int) or classes >= 1, f"model.num_classes must be at least 1, not {classes}.")
         needs = replace(needs, synthetic_classes=classes)
-    if trained_on := origin.stored.get("data"):
-        needs = replace(needs, classes=trained_on["classes"], shape=tuple(trained_on["image_shape"]), any_size=False)
-        if config.command not in ("fit", "diagnose") and choice.name != origin.stored["config"]["data"]["class_path"]:
-            needs = replace(needs, sole_split="val" if config.command == "validate" else "test")
-    data = ImageData(choice.name, needs, **arguments["data"])
-    if trained_on:
-        same = trained_on["classes"] == data.dataset.classes
-        require(same, f"The checkpoint was trained on other classes than {choice.name} has.")
-        if config.command == "fit" and trained_on["samples"]["train"] != len(data.dataset.splits.get("train", ())):
-            raise InputError(
-                f"The run began with {trained_on['samples']['train']} training images, but {choice.name} now gives "
-                f"{len(data.dataset.splits.get('train', ()))}. Put the folder back as it was, or start a new run."
-            )
+    if (transform := arguments["data"]["transform"]) and config.command in TRAINING:
+        needs = replace(needs, transform=_load_transform(transform))
+    data = ImageData(choice.name, trained_needs(config, origin, needs), **arguments["data"])
+    check_against_run(config, origin, data)
     return data
+
+
+def _networks_needs(network: Network, needs: DataRequest) -> DataRequest:
+    if network.normalisation:
+        needs = replace(needs, mean=network.normalisation[0], std=network.normalisation[1], prefers_shape=True)
+    return replace(
+        needs, shape=network.input_shape, any_size=network.any_size, synthetic_classes=network.synthetic_classes
+    )
+
+
+def _load_transform(name: str) -> Any:
+    found = find_callable(name).function
+    return found() if isinstance(found, type) else found
 
 
 def _default_classes(config: Config) -> int | None:
@@ -52,24 +57,35 @@ def _default_classes(config: Config) -> int | None:
     return default if isinstance(default, int) else None
 
 
-def build_module(config: Config, arguments: dict[str, Any], data: LightningDataModule | None) -> LightningModule:
-    choice = config.model_choice
+def build_module(
+    config: Config, arguments: dict[str, Any], data: LightningDataModule | None, origin: Origin | None = None
+) -> LightningModule:
+    """`origin` tells whether a checkpoint is about to replace the weights."""
+    choice, images = config.model_choice, data if isinstance(data, ImageData) else None
     if choice.built_in:
-        module = Classifier(
-            choice.name, **{**arguments, "num_classes": arguments["num_classes"] or _count_classes(data)}
-        )
+        settled = {"num_classes": arguments["num_classes"] or _count_classes(data)}
+        settled |= {"input_size": images.image_shape[1:]} if images else {}
+        settled |= {"pretrained": False} if origin and origin.checkpoint else {}
+        module = Classifier(choice.name, **arguments | settled)
     else:
         own = {name: value for name, value in arguments.items() if name in config.network_arguments}
-        built = choice.kind(**own, **({"num_classes": _count_classes(data)} if config.fills_num_classes else {}))
+        built = choice.build(**own, **({"num_classes": _count_classes(data)} if config.fills_num_classes else {}))
         if not config.wraps_network:
+            if images:
+                images.predicts_pairs = _predicts_from_pairs(built)
             return built
         recipe = {name: value for name, value in arguments.items() if name not in own}
         module = Classifier(built, num_classes=getattr(data, "num_classes", None), **recipe)
     module.manual = module.manual or config.mode.masters
     module.automatic_optimization = not module.manual
-    if isinstance(data, ImageData):
-        _check_fit(module.network, choice.name, data)
+    if images:
+        _check_fit(module.network, choice.name, images)
     return module
+
+
+def _predicts_from_pairs(module: LightningModule) -> bool:
+    """Lightning's own predict_step hands `forward` the whole batch, which most take to be the images."""
+    return is_overridden("predict_step", module) or "batch" in inspect.signature(module.forward).parameters
 
 
 def _count_classes(data: LightningDataModule | None) -> int:

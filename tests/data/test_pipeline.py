@@ -42,7 +42,8 @@ def test_crops_match_torchvision(device):
         crops = crop(torch.from_numpy(pixels).to(device), crop_table(rows, sizes, boxes), (9, 12)).cpu()
         for made, row, box in zip(crops, rows, boxes.tolist(), strict=True):
             expected = reference.resized_crop(reference.pil_to_tensor(originals[row]).double(), *box, [9, 12])
-            torch.testing.assert_close(made.permute(2, 0, 1).double(), expected, rtol=0, atol=0.51)
+            rounded_twice = device == "cpu" and crop is crop_with_torch
+            assert (made.permute(2, 0, 1) - expected).abs().max() < (1.01 if rounded_twice else 0.51)
 
 
 def test_fine_stripes_shrink_to_grey(device):
@@ -141,7 +142,7 @@ def test_batches_written_in_place_are_the_same(epoch, device, options):
     needs = {"in_place": True, "channels_last": True, "dtype": torch.float16}
     made = epoch(device, needs=needs, resident_mib=0, **options)
     assert made[0][0].dtype == torch.float16 and made[0][0].is_contiguous(memory_format=torch.channels_last)
-    torch.testing.assert_close(made, epoch(**options), rtol=0, atol=0.04, check_dtype=False)
+    torch.testing.assert_close(made, epoch(**options), rtol=0, atol=0.06, check_dtype=False)
 
 
 def test_a_transform_gets_pixels_in_the_unit_range_before_normalisation(epoch):

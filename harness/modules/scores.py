@@ -1,0 +1,27 @@
+"""Finding class scores in what an unknown module returns."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+_NAMES = ("logits", "probabilities", "probs", "scores")
+
+
+def find_scores(output: Any, classes: int) -> Tensor | None:
+    """Floats of shape [samples, at least `classes`]: the output, a part named so, or the only such part."""
+    for name in _NAMES:
+        output = output.get(name, output) if isinstance(output, Mapping) else getattr(output, name, output)
+    parts = [part for part in _parts(output) if part.ndim == 2 and part.is_floating_point()]
+    found = [part for part in parts if part.shape[1] == classes] or [part for part in parts if part.shape[1] > classes]
+    return found[0] if len(found) == 1 else None
+
+
+def _parts(output: Any) -> list[Tensor]:
+    parts = output.values() if isinstance(output, Mapping) else output if isinstance(output, tuple | list) else [output]
+    return [part for part in parts if isinstance(part, Tensor)]
+
+
+def are_probabilities(scores: Tensor) -> bool:
+    """Within the rounding of bf16."""
+    return bool((scores >= 0).all() and ((scores.float().sum(dim=1) - 1).abs() < 0.02).all())

@@ -1,0 +1,53 @@
+"""What a checkpoint's run knows of its data, and how today's data compares."""
+
+from dataclasses import replace
+
+from harness.config.classes import NAMED_DATA
+from harness.config.parser import Config
+from harness.data.holdout import History, unpack_members
+from harness.data.module import DataRequest, ImageData
+from harness.errors import require
+from harness.notices import notice
+from harness.run.resume import Origin
+
+TRAINING = ("fit", "diagnose")
+
+
+def trained_needs(config: Config, origin: Origin, needs: DataRequest) -> DataRequest:
+    """A trained model keeps its classes, size, normalisation and hold-out."""
+    if not (described := origin.stored.get("data")):
+        return needs
+    assert origin.checkpoint and config.data_choice
+    stored = origin.stored["config"]["data"]
+    needs = replace(needs, classes=described["classes"], shape=tuple(described["image_shape"]), any_size=False)
+    needs = replace(needs, **{name: tuple(described[name]) for name in ("mean", "std") if name in described})
+    same_place = config.data_choice.name == stored["class_path"]
+    if stored["class_path"] not in NAMED_DATA:
+        members = unpack_members(origin.checkpoint.get(ImageData.__qualname__, {}))
+        validates = config.command in (*TRAINING, "validate")
+        needs = replace(needs, history=History(described, stored["init_args"], same_place, validates, members))
+    if config.command == "predict" and (getattr(origin, "data_given", False) or not same_place):
+        return replace(needs, sole_split="predict")
+    if config.command not in TRAINING and not same_place:
+        return replace(needs, sole_split="val" if config.command == "validate" else "test")
+    return needs
+
+
+def check_against_run(config: Config, origin: Origin, data: ImageData) -> None:
+    if not (described := origin.stored.get("data")):
+        return
+    dataset, history = data.dataset, data.needs.history
+    require(
+        described["classes"] == dataset.classes, f"The checkpoint was trained on other classes than {data.source} has."
+    )
+    before, now = described["samples"]["train"], len(dataset.splits.get("train", ()))
+    require(
+        config.command != "fit" or before == now,
+        f"The run began with {before} training images, but {data.source} now gives {now}. Put the folder back as it "
+        "was, or start a new run, which --init_from can give these weights.",
+    )
+    if history and now and described.get("fingerprint", dataset.fingerprint) != dataset.fingerprint:
+        notice(
+            f"The data in {data.source} differs from the run's: its fingerprint was {described['fingerprint']}, and is "
+            f"{dataset.fingerprint}."
+        )
