@@ -1,0 +1,1 @@
+"""Saving a trained model for use without the harness, as a torch.export program or in ONNX."""
