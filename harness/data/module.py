@@ -12,6 +12,7 @@ from torch import Tensor
 
 from harness.data.augment import Augmentation, BatchMaker
 from harness.data.cifar import cifar10
+from harness.data.feed import Feed
 from harness.data.folder import Folder
 from harness.data.holdout import pack_members
 from harness.data.listing import UNLABELLED
@@ -29,7 +30,7 @@ from harness.internals.trainer import batches_begun
 __all__ = ["DataRequest", "ImageData"]
 
 
-class ImageData(LightningDataModule):
+class ImageData(LightningDataModule, Feed):
     """Images and labels, shuffled, augmented and normalised on the training device.
 
     Args:
@@ -153,11 +154,13 @@ class ImageData(LightningDataModule):
 
     @property
     def resident_mib(self) -> float:
-        """The images now on the device."""
         return self.residence.used_bytes / MIB
 
     def has_labelled(self, name: str) -> bool:
         return name in self.dataset.splits and bool(self.dataset.splits[name].labels[0] != UNLABELLED)
+
+    def drop_short_batches(self) -> None:
+        self.drop_last = True
 
     def train_dataloader(self) -> ImageLoader:
         trainer = self.trainer
@@ -221,7 +224,6 @@ class ImageData(LightningDataModule):
         }
 
     def overview(self) -> str:
-        """One line, in which a misread folder is easy to see."""
         dataset = self.dataset
         names = ", ".join(dataset.classes[:10]) + ", ..." * (len(dataset.classes) > 10)
         counts = [
