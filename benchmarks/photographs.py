@@ -2,16 +2,14 @@
 
 python -m benchmarks.photographs [--images 25000] [--precision 16-mixed]
 
-It needs 10 GiB in the temporary folder. Each part prints its row when it ends, and has a time limit.
+It needs 10 GiB in the temporary folder. Each part prints its row when it ends.
 """
 
 import argparse
 import contextlib
-import faulthandler
 import os
 import tempfile
 import time
-from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -41,12 +39,7 @@ class Epochs(Callback):
         self.ends.append(now())
 
 
-@contextlib.contextmanager
-def limited(seconds: float) -> Iterator[None]:
-    """A part that takes longer shows where it is, and ends the process."""
-    faulthandler.dump_traceback_later(seconds, exit=True)
-    yield
-    faulthandler.cancel_dump_traceback_later()
+def tidy() -> None:
     if torch.cuda.is_available():
         clean_slate()
 
@@ -97,24 +90,22 @@ def torchvision_loader(given: argparse.Namespace, folder: Path) -> float:
 def main(given: argparse.Namespace, scratch: Path) -> None:
     quieten()
     os.environ["HARNESS_CACHE"] = str(scratch / "cache")
-    with limited(30):
-        folder = write_jpegs(scratch / "photographs", given.images)
+    folder = write_jpegs(scratch / "photographs", given.images)
     size = sum(path.stat().st_size for path in folder.rglob("*.jpg")) / given.images / 1024
     print(f"{machine()}, {os.cpu_count()} cores; {given.images:,} JPEGs of {size:.0f} KiB; {given.precision}\n")
     print("| Images | A second | Of generated | To the end of the first epoch |\n|---|---|---|---|", flush=True)
-    with limited(60):
-        best = generated(given)
+    best = generated(given)
     print(f"| Generated | {best:,.0f} | | |", flush=True)
-    for name, options, seconds in (
-        ("Crops and flips, cold cache", CROPS | {"data.resident_mib": 0}, 50),
-        ("Also jitter, mixup and CutMix", EVERYTHING | {"data.resident_mib": 0}, 25),
-        ("Crops and flips, default --data.resident_mib", CROPS, 25),
+    for name, options in (
+        ("Crops and flips, cold cache", CROPS | {"data.resident_mib": 0}),
+        ("Also jitter, mixup and CutMix", EVERYTHING | {"data.resident_mib": 0}),
+        ("Crops and flips, default --data.resident_mib", CROPS),
     ):
-        with limited(seconds):
-            rate, first, place = from_folder(given, folder, options)
+        tidy()
+        rate, first, place = from_folder(given, folder, options)
         print(f"| {name} (from the {place}) | {rate:,.0f} | {rate / best:.0%} | {first:.1f} s |", flush=True)
-    with limited(35):
-        rate = torchvision_loader(given, folder)
+    tidy()
+    rate = torchvision_loader(given, folder)
     print(f"| torchvision's DataLoader | {rate:,.0f} | {rate / best:.0%} | {given.images / rate:.1f} s at that rate |")
 
 

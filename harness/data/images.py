@@ -45,8 +45,8 @@ class Frame:
 
     def fill(self, room: np.ndarray, path: str) -> tuple[int, int]:
         """Decodes a file into `room`, and returns the height and width that it has there."""
-        image = open_image(path)
-        pixels = _shrunk(image, math.prod(self.size)) if self.whole else fit_image(image, self.size)
+        most = math.prod(self.size)
+        pixels = _shrunk(open_image(path, most), most) if self.whole else read_image(path, self.size)
         flat = room.reshape(-1)
         flat[: pixels.size], flat[pixels.size :] = pixels.reshape(-1), 0
         return pixels.shape[0], pixels.shape[1]
@@ -57,11 +57,15 @@ def read_image(path: str, size: tuple[int, int] | None) -> np.ndarray:
     return fit_image(open_image(path), size)
 
 
-def open_image(path: str) -> Image.Image:
+def open_image(path: str, enough_pixels: int | None = None) -> Image.Image:
+    """A JPEG with far more than `enough_pixels` is decoded at a half, a quarter or an eighth of its size."""
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(path) as file:
             if file.width * file.height > MAX_PIXELS:
                 raise ValueError(f"it is {file.width}×{file.height}, over the limit of {MAX_PIXELS:,} pixels")
+            if enough_pixels:
+                scale = math.sqrt(enough_pixels / (file.width * file.height))
+                file.draft(None, (math.ceil(file.width * scale), math.ceil(file.height * scale)))
             return _to_rgb(ImageOps.exif_transpose(file), file.format)
     except Image.UnidentifiedImageError:
         raise UnreadableImage(path, _why_unidentified(path)) from None

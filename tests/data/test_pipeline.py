@@ -18,7 +18,7 @@ from harness.data.images import Frame
 from harness.data.mixing import Mix
 from harness.data.module import DataRequest, ImageData
 from harness.errors import InputError
-from tests.helpers import write_images
+from tests.helpers import flat, relative_error, run, write_images
 
 EVERYTHING = {"random_crop": 0.2, "color_jitter": 0.4, "mixup": 0.5, "cutmix": 1, "flip": True, "shift": 1, "cutout": 2}
 
@@ -152,3 +152,26 @@ def test_a_transform_gets_pixels_in_the_unit_range_before_normalisation(epoch):
     torch.testing.assert_close([[-images, 1 - labels] for images, labels in inverted], epoch())
     with pytest.raises(InputError, match=r"must return float images \[5, 3, 8, 8\].*not torch.float32 \[5, 3, 4, 4\]"):
         epoch(needs={"transform": v2.Resize(4)})
+
+
+def test_a_large_sideways_photograph_is_kept_upright_and_whole():
+    scene = Image.fromarray(np.random.default_rng(0).integers(0, 256, (3, 4, 3), np.uint8)).resize((640, 480))
+    exif = Image.Exif()
+    exif[0x0112] = 6  # the camera was turned
+    scene.save("photograph.jpg", quality=95, exif=exif)
+    room = np.empty((frame := Frame((40, 40), whole=True)).shape, np.uint8)
+    assert frame.fill(room, "photograph.jpg") == (46, 34)
+    expected = scene.transpose(Image.Transpose.ROTATE_270).resize((34, 46), Image.Resampling.BILINEAR)
+    assert np.abs(room.reshape(-1)[: 46 * 34 * 3].reshape(46, 34, 3).astype(int) - expected).mean() < 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("resident_mib", [0, 100])
+def test_replayed_steps_get_the_batches_of_eager_ones(resident_mib):
+    write_images("pets", count=50, side=40)
+    augment = " ".join(f"--data.{name} {value}" for name, value in EVERYTHING.items())
+    line = f"fit --data pets --batch_size 8 --lr 0.001 --tf32 false --trainer.max_epochs 2 {augment}"
+    eager = run(f"{line} --cuda_graph false", device="cuda")
+    replayed = run(f"{line} --cuda_graph true --data.resident_mib {resident_mib}", device="cuda")
+    assert replayed.summary["data"]["read_from"] == ("device" if resident_mib else "cache")
+    assert relative_error(flat(replayed.module.parameters()), flat(eager.module.parameters())) < 1e-5
