@@ -12,7 +12,6 @@ from torchmetrics.classification import MulticlassAccuracy
 from harness.callbacks import cadence
 from harness.errors import require, unknown
 from harness.internals.overhead import QuickHookNames
-from harness.internals.trainer import current_hook
 from harness.models.catalogue import find_network
 from harness.modules.groups import freeze_backbone, parameter_groups
 from harness.modules.manual import ManualModule
@@ -95,8 +94,7 @@ class Classifier(QuickHookNames, ManualModule):
         named = {"lr": lr, "momentum": momentum, "nesterov": nesterov, "weight_decay": weight_decay}
         self.optimizer_args = {**named, **(optimizer_args or {})}
         self.grouping = (backbone_lr_scale, decay_norms_and_biases)
-        self._rate_changed = False
-        self._step_logits: list[Tensor] = []
+        self._first_lr, self._rate_changed, self._last_step = self.hparams.get("lr"), False, math.inf
         # For val and test, each batch's labels, choices and losses in the last pass.
         self.answers: dict[str, list[tuple[Tensor, Tensor, Tensor]]] = {}
         # Their checks would wait for the device on every batch.
@@ -117,32 +115,27 @@ class Classifier(QuickHookNames, ManualModule):
         return logits.to(torch.promote_types(logits.dtype, torch.float32))
 
     def _loss(self, inputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """The loss and the logits."""
+        """The loss and the accuracy. Of a mixed image, a choice is as right as its class's share."""
         logits = Classifier._logits(self, inputs)
-        if labels.ndim == 2 and labels.shape[1] < logits.shape[1]:  # mixed labels, and more outputs than classes
-            labels = pad(labels, (0, logits.shape[1] - labels.shape[1]))
-        return cross_entropy(logits, labels, label_smoothing=self.label_smoothing), logits.detach()
+        choices = logits.argmax(dim=1, keepdim=True)
+        if not labels.is_floating_point():
+            right = choices.squeeze(1) == labels
+        else:
+            if labels.ndim == 2 and labels.shape[1] < logits.shape[1]:  # more outputs than classes
+                labels = pad(labels, (0, logits.shape[1] - labels.shape[1]))
+            right = labels.gather(1, choices)
+        return cross_entropy(logits, labels, label_smoothing=self.label_smoothing), right.mean(dtype=torch.float32)
 
     def training_loss(self, batch: Any, batch_idx: int) -> Tensor:
-        loss, logits = self._loss(*_pair(batch))
-        self._step_logits[:] = [logits]
+        loss, accuracy = self._loss(*_pair(batch))
         self.log("train/loss", loss)
+        self.log("train/acc", accuracy)
         return loss
 
-    def training_step(self, batch: Any, batch_idx: int) -> Any:
-        """The logits go out with the loss, so that the accuracy costs nothing on steps that do not log it."""
-        loss = super().training_step(batch, batch_idx)
-        logits = self._step_logits.pop() if self._step_logits else None
-        called_by_loop = type(self).training_step is Classifier.training_step and current_hook(self)
-        return {"loss": loss, "logits": logits} if called_by_loop and logits is not None else loss
-
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        if cadence.logging_due(self.trainer):
-            cadence.log(self.trainer, {"train/lr": float(self.trainer.optimizers[0].param_groups[0]["lr"])})
-
-    def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
-        if cadence.logging_due(self.trainer) and isinstance(outputs, dict) and "logits" in outputs:
-            cadence.log(self.trainer, {"train/acc": _share_right(outputs["logits"], batch[1])})
+        trainer = self.trainer
+        if cadence.logging_due(trainer) or trainer.global_step + 1 == self._last_step:
+            cadence.log(trainer, {"train/lr": float(trainer.optimizers[0].param_groups[0]["lr"])})
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
         self._evaluate("val", *_pair(batch), batch_idx)
@@ -158,6 +151,8 @@ class Classifier(QuickHookNames, ManualModule):
         self.accuracy.update(choices, labels)
         self.log(f"{stage}/loss", self.mean_loss)
         self.log(f"{stage}/acc", self.accuracy)
+        if logits.ndim != 2:  # a class for each pixel or token
+            return
         if min(self.num_classes, logits.shape[1]) > _TOP:
             self.top5.update((logits.topk(_TOP).indices == labels[:, None]).any(dim=1).to(ones), ones)
             self.log(f"{stage}/top5", self.top5)
@@ -175,7 +170,9 @@ class Classifier(QuickHookNames, ManualModule):
 
     def configure_optimizers(self) -> Any:
         groups = parameter_groups(self, self.network, *self.grouping)
-        optimizer = build_optimizer(self.optimizer_name, groups, self.optimizer_args)
+        lr = self.hparams.get("lr")  # where Lightning's finder leaves its result
+        found = {} if lr in (None, self._first_lr) else {"lr": lr}
+        optimizer = build_optimizer(self.optimizer_name, groups, self.optimizer_args | found)
         if self.schedule == "constant" and not self.warmup:
             return optimizer
         total = self.trainer.estimated_stepping_batches
@@ -188,10 +185,14 @@ class Classifier(QuickHookNames, ManualModule):
 
     def on_train_start(self) -> None:
         """A resumed run follows today's `lr` and length. A rate that something else set stays."""
+        self._last_step = self.trainer.estimated_stepping_batches
         schedulers = [config.scheduler for config in self.trainer.lr_scheduler_configs]
         own = next((each for each in schedulers if isinstance(each, Schedule)), None)
-        if self.global_step and (own or (self._rate_changed and not schedulers)):
+        if self.global_step and self._rate_changed and (own or not schedulers):
             set_rates(self.trainer.optimizers[0], own)
+        elif self.global_step and own:
+            own.refresh()
+        self._rate_changed = False
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self.network.state_dict(*args, **kwargs)
@@ -205,14 +206,6 @@ def _name_the_network(module: Classifier, state: dict[str, Any], prefix: str, *_
     for name in module.network.state_dict():
         if prefix + name in state:
             state[f"{prefix}network.{name}"] = state.pop(prefix + name)
-
-
-def _share_right(logits: Tensor, labels: Tensor) -> float:
-    """Of a mixed image, a choice is as right as its class's share."""
-    choices = logits.argmax(dim=1)
-    if labels.ndim == 2:
-        return (labels * (choices[:, None] == torch.arange(labels.shape[1], device=labels.device))).sum(1).mean().item()
-    return (choices == labels).float().mean().item()
 
 
 def _pair(batch: Any) -> tuple[Tensor, Tensor]:

@@ -60,6 +60,13 @@ class Schedule(LambdaLR):
     def __init__(self, optimizer: Optimizer, schedule: str, warmup: float, total: float) -> None:
         super().__init__(optimizer, lambda step: rate_share(schedule, warmup, total, step))
 
+    def refresh(self) -> None:
+        """A checkpoint's rates were for the run's length then. One that the schedule did not set stays."""
+        columns = (self.optimizer.param_groups, self.get_last_lr(), self.base_lrs, self.lr_lambdas)
+        for group, last, peak, share in zip(*columns, strict=False):
+            if group["lr"] == last:
+                group["lr"] = peak * share(self.last_epoch)
+
 
 def set_rates(optimizer: Optimizer, schedule: Schedule | None) -> None:
     """Puts back the rates that the optimizer was built with, in the groups that it was built with."""

@@ -7,6 +7,7 @@ import lightning as L
 import pytest
 import torch
 from lightning.pytorch.loggers import Logger
+from lightning.pytorch.tuner import Tuner
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
 from torch.utils.data import DataLoader, TensorDataset
@@ -74,6 +75,43 @@ def test_a_rate_that_a_callback_set_stays_unless_lr_changes(resumed_with, expect
     first.save_checkpoint("last.ckpt")
     (second := trainer(2)).fit(Classifier(network(), 7, lr=resumed_with), batches(), ckpt_path="last.ckpt")
     assert first.logger.values["train/lr"] + second.logger.values["train/lr"] == [0.007, expected]
+
+
+def test_a_longer_run_follows_its_new_schedule_from_a_peak_that_a_callback_set():
+    class SetsPeak(L.Callback):
+        def on_fit_start(self, trainer, module):
+            trainer.lr_scheduler_configs[0].scheduler.base_lrs = [0.08]
+
+    options = {"lr": 0.5, "schedule": "one_cycle", "warmup": 0}
+    (first := trainer(2, callbacks=SetsPeak())).fit(Classifier(network(), 7, **options), batches())
+    first.save_checkpoint("last.ckpt")
+    (second := trainer(4)).fit(Classifier(network(), 7, **options), batches(), ckpt_path="last.ckpt")
+    assert second.logger.values["train/lr"] == pytest.approx([0.04, 0.02])
+
+
+def test_training_uses_the_rate_that_the_tuner_found():
+    module, fitting = Classifier(network(), 7, lr=0.5), trainer()
+    found = Tuner(fitting).lr_find(module, batches(), num_training=20).suggestion()
+    fitting.fit(module, batches())
+    assert fitting.logger.values["train/lr"] == [found] != [0.5]
+
+
+def test_a_mixed_image_is_as_right_as_the_chosen_class_has_share():
+    logits, shares = torch.tensor([[9.0, 0, 0], [0, 9, 0]]), torch.tensor([[0.7, 0.3], [1, 0]])
+    module = Classifier(nn.Sequential(nn.PReLU()), 3)
+    (fitting := trainer()).fit(module, DataLoader(TensorDataset(logits, shares), 2))
+    assert fitting.logger.values["train/acc"] == pytest.approx([0.35])
+
+
+def test_a_class_for_each_token_is_scored_too():
+    torch.manual_seed(0)
+    inputs, labels, layer = torch.randn(4, 2, 3), torch.empty(4, 3, dtype=torch.int64), nn.Conv1d(2, 7, 1)
+    labels[0], labels[1:] = layer(inputs[0]).argmax(dim=0), layer(inputs[1:]).argmin(dim=1)
+    loader = DataLoader(TensorDataset(inputs, labels), 4)
+    module, fitting = Classifier(layer, 7), trainer()
+    assert fitting.test(module, loader, verbose=False)[0]["test/acc"] == 0.25
+    fitting.fit(module, loader)
+    assert fitting.logger.values["train/acc"] == [0.25]
 
 
 def test_training_accuracy_and_top_5_are_right():
