@@ -1,69 +1,92 @@
-"""A classifier's results as pictures: uint8 arrays of shape (height, width, channels)."""
+"""A classifier's results as pictures: uint8 arrays of shape (height, width, 3).
 
-import warnings
+Every run draws them, and matplotlib would take half a second for each.
+"""
+
 from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
 
+import matplotlib
 import numpy as np
-from matplotlib.backends.backend_agg import FigureCanvasAgg
-from matplotlib.figure import Figure
+from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from harness.modules.scorecard import Answers
 
 MOST_CLASSES = 40
-_MOST_NUMBERED = 20
 _COLUMNS = 6
+_TILE, _GAP, _LINE = 176, 10, 17
+_FULL = np.array([8, 69, 148])  # the colour of a cell that has all of its row
 
 
-def confusion_matrix(answers: Answers, classes: list[str]) -> np.ndarray:
-    """Of many classes, it shows those that take part in the most mistakes."""
-    count = len(classes)
-    known = (answers.labels >= 0) & (answers.labels < count) & (answers.choices < count)
-    labels, choices = answers.labels[known], answers.choices[known]
+def confusion_counts(answers: Answers, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The classes that take part in the most mistakes, and their rows. The last column has all other choices."""
+    known = (answers.labels >= 0) & (answers.labels < count)
+    labels, choices = answers.labels[known], answers.choices[known].clip(max=count)
     involved = np.bincount(np.concatenate([labels, choices])[np.tile(labels != choices, 2)], minlength=count)
-    shown = np.sort(np.argsort(-involved, kind="stable")[:MOST_CLASSES])
-    places = np.full(count, len(shown))  # the rest share a row and a column, which are cut off
+    shown = np.sort(np.argsort(-involved[:count], kind="stable")[:MOST_CLASSES])
+    places = np.full(count + 1, len(shown))
     places[shown] = np.arange(len(shown))
     counts = np.zeros((len(shown) + 1, len(shown) + 1), dtype=int)
     np.add.at(counts, (places[labels], places[choices]), 1)
-    shares = (counts / np.maximum(1, counts.sum(axis=1, keepdims=True)))[:-1, :-1]
-    side = max(4.5, 2.5 + 0.35 * min(len(shown), 22))
-    figure = Figure((side + 1, side), layout="constrained")
-    axes = figure.subplots()
-    figure.colorbar(axes.imshow(shares, cmap="Blues", vmin=0, vmax=1), label="Share of the true class", shrink=0.8)
+    return shown, counts[:-1]
+
+
+def confusion_matrix(answers: Answers, classes: list[str]) -> np.ndarray:
+    shown, counts = confusion_counts(answers, len(classes))
+    shares = counts[:, :-1] / np.maximum(1, counts.sum(axis=1, keepdims=True))
     names = [_short(classes[number]) for number in shown]
-    axes.set_xticks(range(len(shown)), names, rotation=45, ha="right", rotation_mode="anchor", parse_math=False)
-    axes.set_yticks(range(len(shown)), names, parse_math=False)
-    title = f"The {len(shown)} most confused of {count:,} classes" if len(shown) < count else ""
-    axes.set(xlabel="Predicted", ylabel="True", title=title)
-    for row, column in np.argwhere(counts[:-1, :-1]) if len(shown) <= _MOST_NUMBERED else ():
-        colour = "white" if shares[row, column] > 0.5 else "black"
-        axes.text(column, row, counts[row, column], ha="center", va="center", color=colour, size=8)
-    return _drawn(figure)
+    cell = max(360 // len(shown), round(_font().getlength(str(counts.max()))) + 8, 22)
+    side, margin = cell * len(shown), round(max(map(_font().getlength, names))) + 2 * _GAP
+    title = ["Rows are true classes, and columns are predictions.", "The colour is the share of the row."]
+    title += [f"These are the {len(shown)} most confused of {len(classes):,}."] * (len(shown) < len(classes))
+    top = _LINE * len(title) + 2 * _GAP
+    picture = Image.new("RGB", (margin + side + _GAP, top + side + margin), "white")
+    colours = Image.fromarray((245 + shares[..., None] * (_FULL - 245)).astype(np.uint8))
+    picture.paste(colours.resize((side, side), Image.Resampling.NEAREST), (margin, top))
+    labels = Image.new("RGB", (margin, side), "white")
+    for index, name in enumerate(names):
+        _write(labels, margin - _GAP, (index + 0.5) * cell, name, "rm")
+    picture.paste(labels, (0, top))
+    picture.paste(labels.transpose(Image.Transpose.ROTATE_90), (margin, top + side))
+    for index, line in enumerate(title):
+        _write(picture, margin, _GAP + index * _LINE, line, "la")
+    for row, column in np.argwhere(shares):
+        x, y, ink = (column + 0.5) * cell, (row + 0.5) * cell, "white" if shares[row, column] > 0.5 else "black"
+        _write(picture, margin + x, top + y, str(counts[row, column]), "mm", ink)
+    return np.asarray(picture)
 
 
 def gallery(images: np.ndarray, captions: Sequence[Sequence[str]]) -> np.ndarray:
-    """Each image over the lines of its caption."""
+    """Each grey or RGB image over the lines of its caption."""
     columns, rows = min(_COLUMNS, len(images)), -(-len(images) // _COLUMNS)
-    caption = 0.16 * max(map(len, captions)) + 0.15
-    figure = Figure((1.9 * columns, (1.8 + caption) * rows))
+    width, height = _TILE + _GAP, _TILE + _GAP + _LINE * max(map(len, captions))
+    picture = Image.new("RGB", (columns * width + _GAP, rows * height + _GAP), "white")
+    # Enlarged without smoothing, so that it shows the pixels that the network gets.
+    scaling = Image.Resampling.NEAREST if max(images.shape[1:3]) < _TILE else Image.Resampling.BILINEAR
     for index, (image, lines) in enumerate(zip(images, captions, strict=True)):
-        row, column = divmod(index, columns)
-        height = 1.75 / (1.8 + caption) / rows
-        axes = figure.add_axes(((column + 0.04) / columns, 1 - (row + 0.02) / rows - height, 0.92 / columns, height))
-        axes.imshow(image, cmap="gray", vmin=0, vmax=255)
-        axes.set_axis_off()
-        text = "\n".join(map(_short, lines))
-        axes.text(0.5, -0.03, text, transform=axes.transAxes, ha="center", va="top", size=8, parse_math=False)
-    return _drawn(figure)
+        left, top = _GAP + index % columns * width, _GAP + index // columns * height
+        tile = Image.fromarray(np.broadcast_to(image, (*image.shape[:2], 3)))
+        picture.paste(ImageOps.pad(tile, (_TILE, _TILE), scaling, "white"), (left, top))
+        for number, line in enumerate(lines):
+            _write(picture, left + _TILE / 2, top + _TILE + 2 + number * _LINE, _short(line), "ma")
+    return np.asarray(picture)
 
 
-def _short(text: str, most: int = 28) -> str:
-    text = text.encode(errors="replace").decode()  # a file's name may not be valid text
-    return text if len(text) <= most else f"{text[: most // 2]}…{text[1 - most // 2 :]}"
+def _write(picture: Image.Image, x: float, y: float, text: str, anchor: str, ink: str = "black") -> None:
+    ImageDraw.Draw(picture).text((x, y), text, ink, _font(), anchor)
 
 
-def _drawn(figure: Figure) -> np.ndarray:
-    canvas = FigureCanvasAgg(figure)
-    with warnings.catch_warnings(action="ignore"):  # about letters that the font lacks
-        canvas.draw()
-    return np.asarray(canvas.buffer_rgba())[..., :3]
+@cache
+def _font() -> ImageFont.FreeTypeFont:
+    """Pillow's own has no accents."""
+    return ImageFont.truetype(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"), 12)
+
+
+def _short(text: str) -> str:
+    """On one line, and no wider than a tile."""
+    whole = " ".join(text.encode(errors="replace").decode().split())  # a file's name may not be valid text
+    text, kept = whole, min(len(whole) // 2, 20)
+    while _font().getlength(text) > _TILE:
+        text, kept = f"{whole[:kept]}…{whole[len(whole) - kept :]}", kept - 1
+    return text
