@@ -2,9 +2,15 @@
 
 from typing import Any
 
+from torch import Tensor
+
+from harness.data.samples import Split
+
 
 class Feed:
     """These are the answers for a user's own DataModule or loaders. `ImageData` knows more."""
+
+    predicts_pairs = True  # otherwise `predict` gets images alone
 
     @property
     def resident_mib(self) -> float:
@@ -23,8 +29,23 @@ class Feed:
         """Whether the split train, val or test can be scored. None if only running it would tell."""
         return None
 
+    def split(self, name: str) -> Split | None:
+        """The images of train, val, test or predict, in the order in which they are evaluated."""
+        return None
+
+    def predicted_rows(self, batches_by_rank: list[int]) -> list[int]:
+        """The rows of the split predict that each rank's first batches held, one rank after another."""
+        return []
+
+    def augmented_sample(self) -> tuple[Tensor, Tensor] | None:
+        """The start of the first training batch: uint8 (count, height, width, channels), and its labels."""
+        return None
+
     def drop_short_batches(self) -> None:
         """For timing, where every step should do the same work."""
+
+    def pad_evaluation(self) -> None:
+        """Repeats the first val and test samples until every rank has as many, for a module that gathers them."""
 
 
 def feed_of(data: object) -> Feed:

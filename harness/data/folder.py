@@ -39,8 +39,9 @@ class Folder:
 
     def load(self) -> Dataset:
         needs, shelf = self.needs, Shelf(self.root)
-        if needs.sole_split == "predict" and needs.classes:
-            classes, listings = needs.classes, {"predict": list_everything(self.root, needs.classes)}
+        if needs.sole_split == "predict":
+            classes = needs.classes or list_folder(self.root, None, "train")[0]
+            listings = {"predict": list_everything(self.root, classes)}
         else:
             classes, listings = list_folder(self.root, needs.classes, needs.sole_split)
         files, rows = _identified(self.root, listings, shelf)
@@ -67,6 +68,8 @@ class Folder:
             notice(f"Skipped {len(skipped)} unreadable image(s): {some}")
         splits = {name: _split(files, rows[name], size, training if name == "train" else evaluation) for name in rows}
         identities = {name: files.identities[rows.get(name, [])] for name in ("train", "val")}
+        if needs.history:
+            identities["once"] = np.setdiff1d(needs.history.trained, identities["train"])
         return Dataset(classes, splits, fingerprint, held_out, len(skipped), identities)
 
     def _decoded(self, files: Files, wanted: np.ndarray, frame: Frame, shelf: Shelf) -> tuple[Images, np.ndarray]:

@@ -22,7 +22,7 @@ class History:
         options: Its --data.* options.
         same_place: Its --data is today's.
         validates: Today's command needs the validation set.
-        members: The identities of its train and val images, in order. Release 0.1.0 stored none.
+        members: Its `Dataset.identities`. Release 0.1.0 stored none.
     """
 
     described: dict[str, Any]
@@ -35,6 +35,11 @@ class History:
     def by_position(self) -> bool:
         """Release 0.1.0 chose a hold-out by the files' order."""
         return self.described["val_held_out"] and "fingerprint" not in self.described
+
+    @property
+    def trained(self) -> np.ndarray:
+        """The identities of all images that the run has ever trained on."""
+        return np.concatenate([self.members.get(name, np.empty(0, np.uint64)) for name in ("train", "once")])
 
     @property
     def pool_size(self) -> int:

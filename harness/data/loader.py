@@ -22,11 +22,12 @@ _PLANNER = ThreadPoolExecutor(1)
 
 @dataclass
 class ImageLoader:
-    """Yields (images, labels), or images alone unless `labelled`. Across ranks, no sample is repeated.
+    """Yields (images, labels), or images alone unless `labelled`. Ranks take the samples in turn.
 
     Attributes:
         pixels: The split's images on the device, or None to fetch each batch's from the host.
         sizes: The height and width of each of `pixels`, for cropping.
+        padded: Evaluation repeats its first samples until every rank has as many.
         sample: An empty list here gets the first few images and labels, to be looked at.
         position: For training, gives the epoch and the number of its batches already done.
     """
@@ -41,6 +42,7 @@ class ImageLoader:
     position: Callable[[], tuple[int, int]] | None = None
     drop_last: bool = False
     labelled: bool = True
+    padded: bool = False
     pipeline: Pipeline | None = None
     sample: list[Tensor] | None = None
     sizes: np.ndarray = field(default_factory=lambda: np.empty((0, 2)))
@@ -50,7 +52,7 @@ class ImageLoader:
     def _count(self) -> int:
         """This rank's samples in an epoch."""
         if self.position is None:
-            return len(range(self.rank, len(self.split), self.world_size))
+            return len(range(0 if self.padded else self.rank, len(self.split), self.world_size))
         count = len(self.split) // self.world_size
         left_over = count % self.batch_size
         # BatchNorm cannot train on a batch of one.
@@ -85,6 +87,7 @@ class ImageLoader:
 
     def _plan(self, epoch: int | None) -> Tensor:
         plan = self.maker.augmentation.plan(self.split, None if epoch is None else (self.seed, epoch))
+        plan = torch.cat([plan, plan[: self.world_size]]) if self.padded else plan
         return plan[self.rank :: self.world_size][: self._count].contiguous()
 
     def _staged(self, plan: Tensor, epoch: int, done: int) -> Iterator[tuple[Tensor, Tensor]]:

@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning.fabric.utilities import suggested_max_num_workers
 from lightning.pytorch import LightningDataModule
 from torch import Tensor
@@ -22,7 +23,7 @@ from harness.data.pipeline import Pipeline
 from harness.data.request import DataRequest
 from harness.data.residence import MIB, Residence
 from harness.data.samples import Dataset, Split
-from harness.data.synthetic import synthetic
+from harness.data.synthetic import count_samples, synthetic
 from harness.errors import require
 from harness.files import cache_folder
 from harness.internals.trainer import batches_begun
@@ -106,15 +107,16 @@ class ImageData(LightningDataModule, Feed):
         mean_and_std = (self.needs.mean if mean is None else mean, self.needs.std if std is None else std)
         self.normalisation = Normalisation.checked(*mean_and_std, self.channels)
         self.affine = self.normalisation.affine(self.channels)
-        self.predicts_pairs = True  # otherwise `predict` gets images alone
-        self.first_batch: list[Tensor] = []
+        self._first_batch: list[Tensor] = []
+        self._padded = False
 
     @cached_property
     def dataset(self) -> Dataset:
         dataset = self._read()
         if not dataset.identities and "val" not in dataset.splits and self.val_fraction:
             train, val = dataset.splits["train"].hold_out(self.val_fraction, self.split_seed)
-            dataset = replace(dataset, splits=dataset.splits | {"train": train, "val": val}, val_held_out=True)
+            splits = {name: each for name, each in (dataset.splits | {"train": train, "val": val}).items() if len(each)}
+            dataset = replace(dataset, splits=splits, val_held_out=bool(len(val)))
         side = min(next(iter(dataset.splits.values())).size)
         require(self.augmentation.shift < side, f"data.shift must be less than the images' side, {side}.")
         return dataset
@@ -126,17 +128,9 @@ class ImageData(LightningDataModule, Feed):
             f"The model takes {needs.shape[1]}×{needs.shape[2]} images, so --data.image_size cannot differ from that.",
         )
         if self.source == "synthetic":
-            height, width = self.size or needs.shape[1:]
-            image_bytes = self.channels * height * width
-            usual = 4096 if image_bytes <= 3 * 64 * 64 else 512
-            samples = self.samples or max(usual, 4 * self.batch_size)
-            require(
-                1.25 * samples * image_bytes <= self.residence.in_memory_limit
-                and (self.samples or self.batch_size <= 2**14),
-                f"The synthetic set is too small for a batch of {self.batch_size}, or too large for "
-                "--data.resident_mib. Lower --batch_size, or set --data.samples and --data.resident_mib.",
-            )
-            return synthetic((self.channels, height, width), needs.synthetic_classes, samples)
+            shape = (self.channels, *(self.size or needs.shape[1:]))
+            samples = count_samples(shape, self.samples, self.batch_size, self.residence.in_memory_limit)
+            return synthetic(shape, needs.synthetic_classes, samples)
         require(needs.shape[0] == 3, f"The model takes {needs.shape[0]} channels, but images are read as RGB.")
         size = self.size or (None if needs.any_size and not needs.prefers_shape else needs.shape[1:])
         if self.source == "cifar10":
@@ -159,8 +153,24 @@ class ImageData(LightningDataModule, Feed):
     def has_labelled(self, name: str) -> bool:
         return name in self.dataset.splits and bool(self.dataset.splits[name].labels[0] != UNLABELLED)
 
+    def split(self, name: str) -> Split | None:
+        return self.dataset.predicted if name == "predict" else self.dataset.splits.get(name)
+
+    def predicted_rows(self, batches_by_rank: list[int]) -> list[int]:
+        rows, ranks = self.dataset.predicted.rows.tolist(), len(batches_by_rank)
+        return [row for rank, done in enumerate(batches_by_rank) for row in rows[rank::ranks][: done * self.batch_size]]
+
+    def augmented_sample(self) -> tuple[Tensor, Tensor] | None:
+        if not self._first_batch:
+            return None
+        (images, labels), (factor, offset) = self._first_batch, self.affine
+        return ((images.float().permute(0, 2, 3, 1) - offset) / factor).round().clamp(0, 255).to(torch.uint8), labels
+
     def drop_short_batches(self) -> None:
         self.drop_last = True
+
+    def pad_evaluation(self) -> None:
+        self._padded = True
 
     def train_dataloader(self) -> ImageLoader:
         trainer = self.trainer
@@ -173,23 +183,19 @@ class ImageData(LightningDataModule, Feed):
             seed=self.needs.seed,
             position=lambda: (trainer.current_epoch, batches_begun(trainer)),
             drop_last=self.drop_last,
-            sample=self.first_batch,
+            sample=self._first_batch,
             pipeline=Pipeline(loader.maker, split.size, self.num_classes) if augmentation.needs_pipeline else None,
         )
 
     def val_dataloader(self) -> Any:
-        return self._loader(self.dataset.splits["val"]) if "val" in self.dataset.splits else []
+        splits = self.dataset.splits
+        return replace(self._loader(splits["val"]), padded=self._padded) if "val" in splits else []
 
     def test_dataloader(self) -> ImageLoader:
-        return self._loader(self.dataset.splits["test"])
-
-    @property
-    def predict_split(self) -> Split:
-        splits = self.dataset.splits
-        return splits.get("predict") or splits.get("test") or splits.get("val") or splits["train"]
+        return replace(self._loader(self.dataset.splits["test"]), padded=self._padded)
 
     def predict_dataloader(self) -> ImageLoader:
-        return replace(self._loader(self.predict_split), labelled=self.predicts_pairs)
+        return replace(self._loader(self.dataset.predicted), labelled=self.predicts_pairs)
 
     def _loader(self, split: Split, augmentation: Augmentation | None = None) -> ImageLoader:
         trainer = self.trainer
@@ -224,11 +230,4 @@ class ImageData(LightningDataModule, Feed):
         }
 
     def overview(self) -> str:
-        dataset = self.dataset
-        names = ", ".join(dataset.classes[:10]) + ", ..." * (len(dataset.classes) > 10)
-        counts = [
-            f"{len(split):,} {name}" + " (held out)" * (name == "val" and dataset.val_held_out)
-            for name, split in dataset.splits.items()
-        ]
-        _, height, width = self.image_shape
-        return f"{len(dataset.classes):,} classes ({names}); {', '.join(counts)}; {height}×{width}"
+        return self.dataset.overview()

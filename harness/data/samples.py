@@ -113,7 +113,7 @@ class Dataset:
     """
     Attributes:
         splits: Some of train, val and test; or predict alone.
-        identities: Of a folder's training and validation images, in order.
+        identities: Of a folder's `train` and `val` images, in order, and of those `once` trained on that have gone.
     """
 
     classes: list[str]
@@ -122,3 +122,16 @@ class Dataset:
     val_held_out: bool = False
     skipped_files: int = 0
     identities: dict[str, np.ndarray] = field(default_factory=dict)
+
+    @property
+    def predicted(self) -> Split:
+        return next(self.splits[name] for name in ("predict", "test", "val", "train") if name in self.splits)
+
+    def overview(self) -> str:
+        names = ", ".join(self.classes[:10]) + ", ..." * (len(self.classes) > 10)
+        counts = [
+            f"{len(split):,} {name}" + " (held out)" * (name == "val" and self.val_held_out)
+            for name, split in self.splits.items()
+        ]
+        height, width = self.predicted.size
+        return f"{len(self.classes):,} classes ({names}); {', '.join(counts)}; {height}×{width}"

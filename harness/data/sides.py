@@ -77,7 +77,7 @@ def _without_trained(files: Files, val: np.ndarray, history: History) -> np.ndar
         if not history.same_place:
             notice(f"The checkpoint lists no images, so it may have been trained on some of those in {files.root}.")
         return val
-    trained = np.isin(files.identities[val], np.setdiff1d(history.members["train"], history.members["val"]))
+    trained = np.isin(files.identities[val], np.setdiff1d(history.trained, history.members["val"]))
     require(
         not trained.all(),
         f"The run trained on every validation image in {files.root}. Give other images, or score these with `test`.",

@@ -1,12 +1,26 @@
 """Generated images that a network can learn: a coarse pattern for each class, under noise."""
 
+import math
+
 import torch
 from torch.nn.functional import interpolate
 
 from harness.data.samples import Dataset, Split
+from harness.errors import require
 
 _PATTERN_CONTRAST = 14
 _NOISE = 96
+
+
+def count_samples(shape: tuple[int, int, int], asked: int | None, batch_size: int, limit_bytes: float) -> int:
+    usual = 4096 if math.prod(shape) <= 3 * 64 * 64 else 512
+    samples = asked or max(usual, 4 * batch_size)
+    require(
+        1.25 * samples * math.prod(shape) <= limit_bytes and (asked or batch_size <= 2**14),
+        f"The synthetic set is too small for a batch of {batch_size}, or too large for --data.resident_mib. "
+        "Lower --batch_size, or set --data.samples and --data.resident_mib.",
+    )
+    return samples
 
 
 def synthetic(shape: tuple[int, int, int], classes: int, samples: int) -> Dataset:

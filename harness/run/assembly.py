@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from harness.config.classes import find_callable
 from harness.config.parser import Config
+from harness.data.feed import feed_of
 from harness.data.module import DataRequest, ImageData
 from harness.errors import InputError, require, users_frames
 from harness.models.catalogue import Network, find_network
@@ -61,25 +62,24 @@ def build_module(
     config: Config, arguments: dict[str, Any], data: LightningDataModule | None, origin: Origin | None = None
 ) -> LightningModule:
     """`origin` tells whether a checkpoint is about to replace the weights."""
-    choice, images = config.model_choice, data if isinstance(data, ImageData) else None
+    choice, described = config.model_choice, feed_of(data).describe()
     if choice.built_in:
         settled = {"num_classes": arguments["num_classes"] or _count_classes(data)}
-        settled |= {"input_size": images.image_shape[1:]} if images else {}
+        settled |= {"input_size": tuple(described["image_shape"][1:])} if described else {}
         settled |= {"pretrained": False} if origin and origin.checkpoint else {}
         module = Classifier(choice.name, **arguments | settled)
     else:
         own = {name: value for name, value in arguments.items() if name in config.network_arguments}
         built = choice.build(**own, **({"num_classes": _count_classes(data)} if config.fills_num_classes else {}))
         if not config.wraps_network:
-            if images:
-                images.predicts_pairs = _predicts_from_pairs(built)
+            feed_of(data).predicts_pairs = _predicts_from_pairs(built)
             return built
         recipe = {name: value for name, value in arguments.items() if name not in own}
         module = Classifier(built, num_classes=getattr(data, "num_classes", None), **recipe)
     module.manual = module.manual or config.mode.masters
     module.automatic_optimization = not module.manual
-    if images:
-        _check_fit(module.network, choice.name, images)
+    if described:
+        _check_fit(module.network, choice.name, described["image_shape"], len(described["classes"]))
     return module
 
 
@@ -98,12 +98,12 @@ def _count_classes(data: LightningDataModule | None) -> int:
     return int(count or 0)
 
 
-def _check_fit(network: nn.Module, name: str, data: ImageData) -> None:
-    shape = "×".join(map(str, data.image_shape))
+def _check_fit(network: nn.Module, name: str, image_shape: list[int], classes: int) -> None:
+    shape = "×".join(map(str, image_shape))
     modes = {part: part.training for part in network.modules()}
     try:
         with torch.no_grad():
-            logits = network.eval()(torch.zeros(2, *data.image_shape))
+            logits = network.eval()(torch.zeros(2, *image_shape))
     except (RuntimeError, AssertionError) as error:
         reason = str(error).partition("\n")[0]
         about_shapes = any(word in reason.lower() for word in ("shape", "size", "channels", "height", "dimension"))
@@ -116,22 +116,25 @@ def _check_fit(network: nn.Module, name: str, data: ImageData) -> None:
     logits = getattr(logits, "logits", logits)
     given = list(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
     require(
-        isinstance(logits, Tensor) and logits.ndim == 2 and logits.shape[1] >= data.num_classes,
-        f"For two {shape} images, {name} returns {given}; {data.num_classes} classes need [2, {data.num_classes}].",
+        isinstance(logits, Tensor) and logits.ndim == 2 and logits.shape[1] >= classes,
+        f"For two {shape} images, {name} returns {given}; {classes} classes need [2, {classes}].",
     )
 
 
-def check_splits(config: Config, data: ImageData, trainer: Trainer) -> None:
-    splits, source = data.dataset.splits, data.source
-    if config.command in ("fit", "diagnose"):
-        require("train" in splits, f"{source} has no training images.")
-        count = len(splits["train"])
+def check_splits(config: Config, data: LightningDataModule | None, trainer: Trainer) -> None:
+    feed = feed_of(data)
+    if not (counts := feed.describe().get("samples")):
+        return
+    assert config.data_choice and config.batch_size
+    source, batch_size = config.data_choice.name, config.batch_size
+    if config.command in TRAINING:
+        require("train" in counts, f"{source} has no training images.")
         require(
-            max(2, data.batch_size) * trainer.world_size <= count,
-            f"The batch size {data.batch_size} on {trainer.world_size} device(s) is larger than the {count} training "
-            "images. Lower --batch_size.",
+            max(2, batch_size) * trainer.world_size <= counts["train"],
+            f"The batch size {batch_size} on {trainer.world_size} device(s) is larger than the {counts['train']} "
+            "training images. Lower --batch_size.",
         )
     if config.command == "validate":
-        require("val" in splits, f"{source} has no validation set. Add val/, or set --data.val_fraction.")
+        require("val" in counts, f"{source} has no validation set. Add val/, or set --data.val_fraction.")
     if config.command == "test" or config.settings.test_after_fit:
-        require(data.has_labelled("test"), f"{source} has no test set. Add test/, with a folder per class.")
+        require(feed.has_labelled("test"), f"{source} has no test set. Add test/, with a folder per class.")

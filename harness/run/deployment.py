@@ -8,7 +8,9 @@ from torch import Tensor
 
 from harness.config.options import Options, last
 from harness.config.parser import Config
+from harness.data.feed import feed_of
 from harness.data.module import DataRequest, ImageData
+from harness.data.normalisation import Normalisation
 from harness.errors import require
 from harness.export.subject import Subject, on_images, plain
 from harness.run.assembly import build_data, build_module
@@ -30,10 +32,11 @@ def load_subject(options: Options) -> tuple[Subject, dict[str, Any]]:
     require(is_overridden("forward", module), f"{type(module).__name__} has no forward to export. Add one.")
     _load_weights(module, data, origin, config.model_choice.name)
     source = {"checkpoint": str(origin.path), "step": origin.checkpoint.get("global_step", 0)}
-    if not isinstance(data, ImageData):
+    if not (today := feed_of(data).describe()):
         return plain(module, _example(module, data)), source
     require(described or last(options, "data"), f"{origin.path} names no classes. Give its training folder as --data.")
-    return on_images(module, (described or data.describe())["classes"], data.image_shape, data.normalisation), source
+    normalisation = Normalisation(tuple(today["mean"]), tuple(today["std"]))
+    return on_images(module, (described or today)["classes"], tuple(today["image_shape"]), normalisation), source
 
 
 def _stand_in(described: dict[str, Any], arguments: dict[str, Any]) -> ImageData:

@@ -1,59 +1,71 @@
 """A classifier's results to look at: a table by class in the run folder, and pictures in TensorBoard."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from lightning.pytorch import Trainer
+from torch import Tensor
 
-from harness.data.module import ImageData
+from harness.callbacks import cadence
+from harness.data.feed import Feed, feed_of
 from harness.data.samples import Split
+from harness.errors import HarnessError
 from harness.files import write_csv
 from harness.modules import pictures
 from harness.modules.classifier import Classifier
 from harness.modules.scorecard import Answers
+from harness.notices import notice
 from harness.ranks import gather
 
 PER_CLASS = "per_class.csv"
 _SHOWN = 18
+_VIEWABLE = (1, 3)  # channels
 
 
 def save_findings(folder: Path, trainer: Trainer, writer: Any) -> None:
     """Every rank calls it, once, after the last evaluation. `writer` is a SummaryWriter, or None."""
     module, data = trainer.lightning_module, trainer.datamodule  # type: ignore[attr-defined]
-    if not isinstance(module, Classifier):
-        return
-    ours = data if isinstance(data, ImageData) else None
-    own = {stage: Answers.of(batches) for stage, batches in module.answers.items() if batches}
-    by_rank = gather(own, trainer.world_size)
+    answers = _gathered(module, trainer.world_size) if isinstance(module, Classifier) else {}
     if not trainer.is_global_zero:
         return
-    answers = {stage: Answers.interleaved([each[stage] for each in by_rank if stage in each]) for stage in own}
-    classes = ours.dataset.classes if ours else _classes(data, answers)
-    if rows := [{"split": stage} | row for stage in answers for row in answers[stage].by_class(classes)]:
-        write_csv(folder / PER_CLASS, [list(rows[0]), *(list(row.values()) for row in rows)])
-    if writer is None:
-        return
-    drawn = {f"{stage}/confusion_matrix": pictures.confusion_matrix(answers[stage], classes) for stage in answers}
-    if ours and ours.channels in (1, 3):
-        for stage, each in answers.items():
-            if stage in ours.dataset.splits and len(worst := each.worst(_SHOWN)):
-                drawn[f"{stage}/worst_mistakes"] = _mistakes(each, worst, ours.dataset.splits[stage], classes)
-        if ours.first_batch:
-            drawn["train/augmented_batch"] = _batch(ours, classes)
-    for tag, picture in drawn.items():
-        writer.add_image(tag, picture, trainer.global_step, dataformats="HWC")
+    feed = feed_of(data)
+    classes = feed.describe().get("classes") or _classes(data, answers)
+    try:
+        if rows := [{"split": stage} | row for stage in answers for row in answers[stage].by_class(classes)]:
+            write_csv(folder / PER_CLASS, [list(rows[0]), *(list(row.values()) for row in rows)])
+        for tag, picture in _pictures(feed, answers, classes) if writer else ():
+            writer.add_image(tag, picture, max(0, cadence.logged_step(trainer) - 1), dataformats="HWC")
+    except (HarnessError, OSError) as error:  # the run itself is complete
+        notice(f"Some results by class could not be saved. {error}")
+
+
+def _gathered(module: Classifier, ranks: int) -> dict[str, Answers]:
+    own = {stage: Answers.of(batches) for stage, batches in module.answers.items() if batches}
+    by_rank = gather(own, ranks)
+    return {stage: Answers.interleaved([each[stage] for each in by_rank if stage in each]) for stage in own}
+
+
+def _pictures(feed: Feed, answers: dict[str, Answers], classes: list[str]) -> Iterator[tuple[str, np.ndarray]]:
+    for stage, each in answers.items():
+        yield f"{stage}/confusion_matrix", pictures.confusion_matrix(each, classes)
+        split, worst = feed.split(stage), each.worst(_SHOWN)
+        if split and split.images.shape[2] in _VIEWABLE and len(worst):
+            yield f"{stage}/worst_mistakes", _mistakes(each, worst, split, classes)
+    if (sample := feed.augmented_sample()) and sample[0].shape[3] in _VIEWABLE:
+        yield "train/augmented_batch", _batch(*sample, classes)
 
 
 def _classes(data: object, answers: dict[str, Answers]) -> list[str]:
-    count = 1 + max((int(each.labels.max()) for each in answers.values()), default=0)
+    count = 1 + max((int(max(each.labels.max(), each.choices.max())) for each in answers.values()), default=0)
     names = getattr(data, "classes", None)
     return [str(name) for name in (names if isinstance(names, list) and len(names) >= count else range(count))]
 
 
 def _mistakes(answers: Answers, worst: np.ndarray, split: Split, classes: list[str]) -> np.ndarray:
-    rows = split.rows.numpy()[worst]
+    rows = split.rows.numpy()[worst % len(split)]  # padding repeats the first samples
     ((images, _),) = split.images.read([split.numbers[rows]])
     names = [Path(split.paths[row]).name if split.paths else f"image {row}" for row in rows]
     chosen = [classes[choice] if choice < len(classes) else f"output {choice}" for choice in answers.choices[worst]]
@@ -62,14 +74,8 @@ def _mistakes(answers: Answers, worst: np.ndarray, split: Split, classes: list[s
     return pictures.gallery(images.numpy(), lines)
 
 
-def _batch(data: ImageData, classes: list[str]) -> np.ndarray:
-    assert data.first_batch
-    images, labels = data.first_batch
-    factor, offset = data.affine
-    pixels = ((images.float().permute(0, 2, 3, 1) - offset) / factor).round().clamp(0, 255).to(torch.uint8)
-    shares = labels if labels.ndim == 2 else labels[:, None] == torch.arange(len(classes))
-    captions = [
-        [name + f" {share:.0%}" * (share < 1) for name, share in zip(classes, line, strict=False) if share > 0][:2]
-        for line in shares.tolist()
-    ]
+def _batch(pixels: Tensor, labels: Tensor, classes: list[str]) -> np.ndarray:
+    shares = labels if labels.ndim > 1 else labels[:, None] == torch.arange(len(classes))
+    lines = (zip(classes, line, strict=False) for line in shares.flatten(1).tolist())
+    captions = [[name + f" {share:.0%}" * (share < 1) for name, share in line if share > 0][:2] for line in lines]
     return pictures.gallery(pixels.numpy(), captions)

@@ -16,7 +16,7 @@ TRAINING = ("fit", "diagnose")
 def trained_needs(config: Config, origin: Origin, needs: DataRequest) -> DataRequest:
     """A trained model keeps its classes, size, normalisation and hold-out."""
     if not (described := origin.stored.get("data")):
-        return needs
+        return replace(needs, sole_split="predict") if config.command == "predict" else needs
     assert origin.checkpoint and config.data_choice
     stored = origin.stored["config"]["data"]
     needs = replace(needs, classes=described["classes"], shape=tuple(described["image_shape"]), any_size=False)

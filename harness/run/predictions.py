@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from harness.data.feed import feed_of
 from harness.data.listing import UNLABELLED
-from harness.data.module import ImageData
 from harness.files import replacing, write_csv
 from harness.modules.classifier import Classifier
 from harness.modules.scores import are_probabilities, find_scores
@@ -17,16 +17,16 @@ from harness.notices import notice
 def save_predictions(folder: Path, by_rank: list[list[Any]], module: object, data: object) -> Path:
     """A table for the harness's images. For all but a Classifier on them, also the list of `predict_step` results."""
     outputs = [batch for batches in by_rank for batch in batches or ()]
-    if not (isinstance(module, Classifier) and isinstance(data, ImageData)):
+    feed, ours = feed_of(data), isinstance(module, Classifier)
+    split = feed.split("predict")
+    if split is None or not ours:
         with replacing(folder / "predictions.pt") as file:
             torch.save(outputs, file)
-    if not isinstance(data, ImageData):
+    if split is None:
         return folder / "predictions.pt"
-    split, classes = data.predict_split, data.dataset.classes
-    shares = [split.rows[rank :: len(by_rank)].split(data.batch_size) for rank in range(len(by_rank))]
-    batches = [rows for share, done in zip(shares, by_rank, strict=True) for rows in share[: len(done or ())]]
-    images, labels = [image for rows in batches for image in rows.tolist()], split.labels.tolist()
-    answers = _answers(outputs, classes, trusted=isinstance(module, Classifier))
+    images = feed.predicted_rows([len(batches or ()) for batches in by_rank])
+    classes, labels = feed.describe()["classes"], split.labels.tolist()
+    answers = _answers(outputs, classes, trusted=ours)
     if len(answers) != len(images):
         notice("No classes can be read from what predict_step returns, so predictions.csv only names the images.")
         answers = [("", "")] * len(images)
@@ -38,7 +38,7 @@ def save_predictions(folder: Path, by_rank: list[list[Any]], module: object, dat
         )
         for image, answer in zip(images, answers, strict=True)
     ]
-    if isinstance(module, Classifier):  # otherwise they stay in the order of predictions.pt
+    if ours:  # otherwise they stay in the order of predictions.pt
         rows = [row for _, row in sorted(zip(images, rows, strict=True))]
     write_csv(folder / "predictions.csv", [("image", "predicted", "confidence", "label"), *rows])
     return folder / "predictions.csv"

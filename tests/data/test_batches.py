@@ -5,6 +5,7 @@ import os
 import numpy as np
 import pytest
 import torch
+from torch.utils.data import DistributedSampler
 
 from harness.data.augment import Augmentation, BatchMaker
 from harness.data.loader import ImageLoader
@@ -69,6 +70,12 @@ def test_a_lone_leftover_is_not_a_training_batch():
 def test_ranks_evaluate_every_sample_once():
     seen = [label for rank in range(3) for label in labels_of(split(), rank=rank, world_size=3)]
     assert sorted(seen) == list(range(23))
+
+
+def test_padded_ranks_get_what_a_distributed_sampler_gives():
+    for rank in range(5):
+        expected = list(DistributedSampler(range(23), 5, rank, shuffle=False))
+        assert labels_of(split(), rank=rank, world_size=5, padded=True) == expected
 
 
 def test_hold_out_is_seeded_and_takes_from_every_class():

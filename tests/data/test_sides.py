@@ -126,6 +126,16 @@ def test_training_images_that_are_moved_to_val_are_left_out():
         load(root / "train", run)
 
 
+def test_a_resumed_run_remembers_images_that_have_left_the_training_folder():
+    root = Path("pets")
+    numbered(root / "train", 10), numbered(root / "val", 4, first=10)
+    run = load(root)
+    (root / "train/cat/0.png").unlink()
+    resumed = load(root, load(root, run))
+    add(root / "val/cat/back.png", 0)
+    assert sorted(pictures(load(root, resumed), "val")) == [10, 11, 12, 13]
+
+
 def test_another_folder_validates_whole_but_for_what_was_trained_on():
     run = load(numbered("pets", 20))
     add(numbered("other", 10, first=100) / "cat/known.png", pictures(run, "train")[0])
