@@ -5,22 +5,19 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 import harness
+from harness.config.yaml_text import check_bounds, parse_yaml, read_yaml
 from harness.errors import InputError, require
 from harness.files import check_format
 
 Options = list[tuple[str, Any]]
 
 CONFIG_FORMAT = 1
-MAX_CONFIG_BYTES = 2**20
 COMMANDS = ("fit", "validate", "test", "predict", "export", "bench", "compare", "profile", "diagnose")
 STUDY_OPTIONS = ("steps", "repeats", "out", "kind", "seconds", "metric", "goal", "tolerance", "vary", "max_repeats")
+UNSAVED = "Unable to serialize instance"
 GROUPS = ("trainer", "model", "data")
 _SYNONYMS = {"trainer.precision": "precision", "model.class_path": "model", "data.class_path": "data"}
-_SPACING = "On that line or the one before, check the indentation and that an ordinary space follows the colon."
-_ADVICE = {"'\\t'": "Indent with spaces, not tabs.", "mapping values": _SPACING, "expected ':'": _SPACING}
 _SHORT = {"-c": "--config", "-h": "--help"}
 
 
@@ -42,21 +39,37 @@ def from_arguments(arguments: Sequence[str], command: str) -> Options:
             for name in values:
                 options += from_mapping(read_yaml(find_config(name)), command, name)
         else:
+            check_bounds(values, f"--{key}")
             options += _flatten(key, values if len(values) > 1 else values[0] if values else "true")
     return options
 
 
 def from_mapping(config: Mapping[str, Any], command: str, origin: object) -> Options:
     """A section named after a command applies to that command alone."""
+    check_bounds(config, origin)
     check_format(origin, config.get("format", CONFIG_FORMAT), CONFIG_FORMAT)
     shared = [(key, value) for key, value in config.items() if key not in (*COMMANDS, "format")]
     for name in config.keys() & COMMANDS:
         require(isinstance(config[name] or {}, Mapping), f"'{name}' in {origin} must hold that command's settings.")
     own = (config.get(command) or {}).items()
-    return [option for key, value in (*shared, *own) for option in _flatten(str(key), value)]
+    settings = without_unsaved(dict(shared)), without_unsaved(dict(own))
+    return [option for part in settings for key, value in part.items() for option in _flatten(str(key), value)]
 
 
-def _flatten(key: str, value: Any) -> Options:
+def without_unsaved(value: Any) -> Any:
+    """Leaves out defaults that the parser could not write down, so that they take effect again."""
+    if isinstance(value, Mapping):
+        return {key: without_unsaved(item) for key, item in value.items() if not _is_unsaved(item)}
+    return [without_unsaved(item) for item in value] if isinstance(value, list) else value
+
+
+def _is_unsaved(value: Any) -> bool:
+    if isinstance(value, list):
+        return any(map(_is_unsaved, value))
+    return isinstance(value, str) and value.startswith(UNSAVED)
+
+
+def _flatten(key: str, value: Any, files: tuple[str, ...] = ()) -> Options:
     key = key.strip().replace("-", "_")
     group, _, rest = key.partition(".")
     if group in ("model", "data") and rest.partition(".")[0] in ("init_args", "dict_kwargs"):
@@ -64,11 +77,12 @@ def _flatten(key: str, value: Any) -> Options:
     if key not in GROUPS:
         return [(_SYNONYMS.get(key, key), value)]
     if isinstance(value, str) and value.lower().endswith((".yaml", ".yml")):
-        value = read_yaml(Path(value))
+        require(value not in files, f"{value} names itself. Put the settings in its place.")
+        files, value = (*files, value), read_yaml(Path(value))
     elif isinstance(value, str) and value.startswith("{"):
-        value = _parse(value, f"--{key}")
+        value = parse_yaml(value, f"--{key}")
     if isinstance(value, Mapping):
-        return [option for name, item in value.items() for option in _flatten(f"{key}.{name}", item)]
+        return [option for name, item in value.items() for option in _flatten(f"{key}.{name}", item, files)]
     return [] if value is None else [(key, value)]
 
 
@@ -126,50 +140,3 @@ def find_config(name: str) -> Path:
     nearest = difflib.get_close_matches(path.stem, shipped, n=1)
     advice = f"Did you mean '{nearest[0]}'?" if nearest else f"Shipped configs: {', '.join(shipped)}."
     raise InputError(f"There is no config '{name}'. {advice}")
-
-
-def read_yaml(path: Path) -> dict[str, Any]:
-    try:
-        with path.open("rb") as file:
-            content = file.read(MAX_CONFIG_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    require(len(content) <= MAX_CONFIG_BYTES, f"{path} is over 1 MiB, so it cannot be a config.")
-    config = _parse(content, path)
-    require(config, f"{path} holds no settings. Add 'key: value' lines, or leave it out.")
-    return config
-
-
-class _Loader(yaml.SafeLoader):
-    """Refuses a key given twice, of which YAML would silently keep the last."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(problem=f"'{key.value}' is given twice", problem_mark=key.start_mark)
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-
-# YAML 1.1 reads 010 as 8 and 1:30 as 90. As text, they are parsed by the option's own type.
-_Loader.add_constructor(
-    "tag:yaml.org,2002:int",
-    lambda _, node: node.value if ":" in node.value else int(node.value, 10 if node.value.isdigit() else 0),
-)
-
-
-def _parse(content: str | bytes, origin: object) -> dict[str, Any]:
-    try:
-        config = yaml.load(content, _Loader)
-    except yaml.reader.ReaderError:
-        raise InputError(f"{origin} is not UTF-8 text. Save it as UTF-8.") from None
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        advice = next((text for sign, text in _ADVICE.items() if sign in str(error.problem)), "Correct that line.")
-        raise InputError(f"{origin}, line {line}: {error.problem}. {advice}") from None
-    except ValueError as error:
-        raise InputError(f"{origin} holds a malformed number or date: {error}.") from None
-    require(config is None or isinstance(config, dict), f"{origin} must hold 'key: value' lines.")
-    return config or {}
