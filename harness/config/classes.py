@@ -13,6 +13,7 @@ from typing import Any
 from lightning.pytorch import LightningDataModule
 from torch import nn
 
+from harness.config.imports import before_import
 from harness.data.module import ImageData
 from harness.errors import InputError, require, unknown
 from harness.models.catalogue import find_network, is_catalogued
@@ -132,6 +133,7 @@ def _import_file(path: Path) -> ModuleType:
         if getattr(sys.modules[name], "__file__", None) == str(path):
             return sys.modules[name]
         name += "_"
+    before_import(path.stem, path)
     if str(path.parent) not in sys.path:  # for the files beside it
         sys.path.insert(0, str(path.parent))
     spec = spec_from_file_location(name, path)

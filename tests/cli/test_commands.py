@@ -39,7 +39,7 @@ def test_every_command_has_help(command, capsys):
     except SystemExit as stop:
         status = stop.code
     assert status == 0
-    assert ("--out" if command == "report" else "--precision") in capsys.readouterr().out
+    assert ("--out" if command in ("report", "export") else "--precision") in capsys.readouterr().out
 
 
 def test_the_bare_command_learns_in_a_folder_with_the_users_own_names():

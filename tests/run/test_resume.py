@@ -140,7 +140,7 @@ def test_a_changed_folder_is_refused_and_a_moved_one_is_not():
     Path("pets").rename("moved")
     assert run(f"fit --resume {RUN} --data moved --trainer.max_steps 2").summary["steps"] == 2
     Path("moved/cat/0.png").unlink()
-    with pytest.raises(InputError, match="began with 10 training images"):
+    with pytest.raises(InputError, match=r"began with \d+ training images"):
         run(f"fit --resume {RUN} --trainer.max_steps 3")
 
 

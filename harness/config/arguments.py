@@ -1,0 +1,133 @@
+"""LightningCLI's parser, which checks options against the signatures of the Trainer, the model and the data."""
+
+import dataclasses
+import json
+import re
+import warnings
+from enum import Enum
+from pathlib import Path, PurePath
+from typing import Any
+
+import yaml
+from jsonargparse import ArgumentError, Namespace
+from lightning.pytorch import Trainer
+from lightning.pytorch.cli import LightningArgumentParser
+
+from harness.config.namespaces import gathered, namespace_parameters, parameters, untyped_parameters
+from harness.config.options import STUDY_OPTIONS, UNSAVED, Options, without_unsaved
+from harness.config.settings import Settings
+from harness.errors import InputError, unknown
+from harness.precision.modes import MODES
+
+# Where each short flag goes: the first of these that the model or the data accepts.
+SHORT_FLAGS = {
+    "lr": ("model.lr", "model.learning_rate"),
+    "optimizer": ("model.optimizer",),
+    "batch_size": ("data.batch_size", "model.batch_size"),
+}
+# These decide which signatures there are to check against, so they are settled before the parser is built.
+SELECTORS = {
+    "config": "A YAML file or the name of a shipped config. Options apply from left to right.",
+    "print_config": "Print every option as YAML, and stop.",
+    "model": "vgg16, simple_cnn (the default), conv_probe, torchvision:NAME, timm:NAME, module.Class or file.py:Class.",
+    "data": "synthetic (the default), cifar10, a folder of images, or a LightningDataModule named as a model is.",
+    "precision": "; ".join(f"{mode.name}: {mode.description}" for mode in MODES) + ". Also apex's O0 to O3.",
+    "resume": "A run folder. fit continues it; the other commands use its best checkpoint, or else its last.",
+    "ckpt_path": "A checkpoint to start from, in a new run folder.",
+    "weights_only": "false lets a checkpoint that you trust hold arbitrary Python objects.",
+}
+
+
+class Arguments:
+    def __init__(self, command: str, options: Options) -> None:
+        self._mentioned = {".".join(key.rstrip("+").split(".")[:2]) for key, _ in options}
+        self._mentioned |= {target for flag in self._mentioned & SHORT_FLAGS.keys() for target in SHORT_FLAGS[flag]}
+        self._parser = parser = LightningArgumentParser(prog=f"harness {command}", description="", exit_on_error=False)
+        self._groups: dict[str, bool] = {}  # arguments that may hold many settings, and whether their type says so
+        self._owners: dict[str, str] = {}
+        short = {name: f"Short for --{targets[0]}." for name, targets in SHORT_FLAGS.items()}
+        for name, description in (SELECTORS | short).items() if "help" in self._mentioned else ():
+            parser.add_argument(f"--{name}", help=description.replace("%", "%%"))
+        parser.add_argument("--seed_everything", type=bool | int, default=0, help="A number, or true for a random one.")
+        parser.add_class_arguments(Settings, as_group=False, instantiate=False)
+        parser.add_class_arguments(Trainer, "trainer", skip={"precision"}, fail_untyped=False, instantiate=False)
+        parser.set_defaults({"trainer.devices": 1, "trainer.enable_model_summary": False})
+
+    def add(self, group: str, kind: type, skip: set[str]) -> set[str]:
+        """Makes a class's arguments options, and returns their names."""
+        self._owners.setdefault(group, kind.__name__)
+        namespaces = {name: each for name, each in namespace_parameters(kind).items() if name not in skip}
+        # A default that YAML cannot hold, such as a tensor, is left to Python and out of the saved config.
+        opaque = {name for name, each in parameters(kind).items() if not _is_writable(each.default)}
+        opaque -= {key.removeprefix(f"{group}.") for key in self._mentioned}
+        added = self._parser.add_class_arguments(
+            kind, group, skip={*skip, *namespaces, *opaque}, as_group=False, fail_untyped=False, instantiate=False
+        )
+        self._groups |= {f"{group}.{name}": False for name in untyped_parameters(kind)}
+        for name, parameter in namespaces.items():
+            self._groups[key := f"{group}.{name}"] = True
+            self._parser.add_argument(f"--{key}", type=dict[str, Any], required=parameter.default is parameter.empty)
+        return {*namespaces, *opaque, *(name.removeprefix(f"{group}.") for name in added)}
+
+    def print_help(self) -> None:
+        self._parser.print_help()
+
+    def parse(self, options: Options) -> Namespace:
+        known = list(self._parser.get_defaults().keys())
+        for group, typed in self._groups.items():
+            options = gathered(options, group, typed)
+        given = [(self._resolve(key, known), value) for key, value in options]
+        try:
+            return self._parser.parse_args([f"--{key}={_as_text(value)}" for key, value in given])
+        except ArgumentError as error:
+            raise _explain(error, dict(given)) from None
+
+    def instantiate(self, parsed: Namespace) -> Namespace:
+        return self._parser.instantiate(parsed)
+
+    def dump(self, parsed: Namespace) -> dict[str, Any]:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", rf"(?s).*{UNSAVED}")
+            return without_unsaved(yaml.safe_load(self._parser.dump(parsed, skip_unset=False, format="yaml")))
+
+    def _resolve(self, key: str, known: list[str]) -> str:
+        if key in SHORT_FLAGS:
+            if target := next((target for target in SHORT_FLAGS[key] if target in known), None):
+                return target
+            owner = self._owners.get(SHORT_FLAGS[key][0].partition(".")[0]) or self._owners.get("model", "the model")
+            raise InputError(f"--{key} cannot apply: {owner} takes no '{key}' argument. Add one, or drop the flag.")
+        if any(f"{key.rstrip('+')}.".startswith(f"{name}.") for name in known):
+            return key
+        if "." in key and any(name.startswith(f"{key}.") for name in known):  # a dataclass, given whole
+            return key
+        if key in STUDY_OPTIONS:
+            advice = {"steps": "Use --trainer.max_steps.", "goal": "Use --monitor_goal."}.get(key, "See `--help`.")
+            raise InputError(f"--{key} does not apply to this command. {advice}")
+        if namesakes := [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]:
+            raise InputError(f"Unknown option '{key}'. Did you mean '{namesakes[0]}'?")
+        raise unknown("option", key, [*known, *SHORT_FLAGS, *SELECTORS, *STUDY_OPTIONS])
+
+
+def _is_writable(default: Any) -> bool:
+    if isinstance(default, dict | list | tuple | set):
+        return all(map(_is_writable, default.values() if isinstance(default, dict) else default))
+    plain = isinstance(default, bool | int | float | str | Enum | PurePath | type | None)
+    return plain or dataclasses.is_dataclass(default) or hasattr(default, "lazy_get_init_data")
+
+
+def _as_text(value: Any) -> str:
+    return str(value) if isinstance(value, str | Path) else json.dumps(value, default=str)
+
+
+def _explain(error: ArgumentError, given: dict[str, Any]) -> InputError:
+    """The parser's message on one line, without its account of every type that it tried."""
+    message = " ".join(str(error).split())
+    key = re.search(r'Parser key "([^"]+)"', message)
+    if key and key[1] in given and not isinstance(given[key[1]], dict) and "class_path" not in str(given[key[1]]):
+        kinds = re.findall(r"Expected a (?:<class '(?:\w+\.)*(\w+)'>|typing\.(Literal\[.*?\]))", message)
+        words = {"int": "a whole number", "float": "a number", "bool": "true or false", "str": "text", "list": "a list"}
+        expected = dict.fromkeys(words.get(name, literal) for name, literal in kinds if name in words or literal)
+        if expected:
+            wanted = " or ".join(expected).replace("Literal", "one of ")
+            return InputError(f"{key[1]} must be {wanted}, not '{_as_text(given[key[1]])}'.")
+    return InputError(message[:400])
