@@ -46,16 +46,25 @@ def try_out(plan: Plan, options: Options) -> str | None:
 
 def _may_come_later(metric: str | None, tags: list[str], run: Run) -> bool:
     """Some metrics are logged only every few epochs. Then the code spells their name, or its last word."""
-    owners = [*type(run.module).__mro__, *map(type, run.trainer.callbacks)]  # type: ignore[attr-defined]
-    own = [owner for owner in owners if not owner.__module__.startswith(("lightning.", "torch.", "harness."))]
-    methods = [inspect.unwrap(each) for owner in own for each in vars(owner).values() if inspect.isfunction(each)]
-    quoted = list(_texts(method.__code__ for method in methods))
+    owners = [run.module, *run.trainer.callbacks]  # type: ignore[attr-defined]
+    quoted = list(_texts(code for owner in owners for code in _own_methods(type(owner))))
     wanted = metric or usual_metric(quoted)
     if not wanted or not words_of(wanted):
         return False
     word = words_of(wanted)[-1]
     spelt = any(words_of(text)[-1:] == [word] for text in quoted) and not any(word in words_of(tag) for tag in tags)
     return wanted in quoted or spelt
+
+
+def _own_methods(kind: type) -> Iterator[CodeType]:
+    """The user's, without those that are overridden by one that does not call them."""
+    hidden = set()
+    for owner in kind.__mro__:
+        own = not owner.__module__.startswith(("lightning.", "torch.", "harness."))
+        for name, method in vars(owner).items() if own else ():
+            if inspect.isfunction(method) and name not in hidden:
+                yield (code := inspect.unwrap(method).__code__)
+                hidden |= {name} - set(code.co_names)
 
 
 def _texts(constants: Iterable[object]) -> Iterator[str]:
