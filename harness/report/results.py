@@ -13,6 +13,7 @@ RESULTS_FORMAT = 1
 Study = dict[str, Any]
 CURVE = [(int, Maybe(float))]
 
+_ADVICE = "Give a folder that fit, bench or compare wrote."
 _CELL = {"model": str, "batch_size": Maybe(int), "kind": str, "label": str, "precision": str, "seed": int}
 _SWITCHES = dict.fromkeys(("cuda_graph", "compile", "cudnn_benchmark"), bool)
 _READINGS = {"temperature_c": Maybe(float), "clock_mhz": Maybe(float), "throttling": Maybe([str])}
@@ -47,14 +48,18 @@ _STUDY = {
 }
 
 
-def read_json(file: Path, newest_format: int, advice: str) -> dict[str, Any]:
+def read_json(file: Path) -> Any:
     try:
-        document = json.loads(file.read_bytes())
+        return json.loads(file.read_bytes())
     except OSError as error:
-        raise InputError(f"Cannot read {file}: {error.strerror}. {advice}") from None
+        raise InputError(f"Cannot read {file}: {error.strerror}. {_ADVICE}") from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"{file} is damaged or is not JSON ({error}).") from None
-    require(isinstance(document, dict) and "format" in document, f"{file} was not written by this program. {advice}")
+
+
+def read_document(file: Path, newest_format: int) -> dict[str, Any]:
+    document = read_json(file)
+    require(isinstance(document, dict) and "format" in document, f"{file} was not written by this program. {_ADVICE}")
     check_format(file, document["format"], newest_format)
     return document
 
@@ -67,7 +72,7 @@ def check_shape(file: Path, value: Any, shape: Any) -> None:
 def read_results(path: Path, flatten: bool = True) -> list[Study]:
     """The studies in a file or its folder: one, or several if `report` merged them."""
     file = path / RESULTS if path.is_dir() else path
-    document = read_json(file, RESULTS_FORMAT, "Give a folder that fit, bench or compare wrote.")
+    document = read_document(file, RESULTS_FORMAT)
     check_shape(file, document, {"command": str, "studies?": [{"command": str}]})
     if not flatten:
         return [document]

@@ -7,12 +7,13 @@ from typing import Any
 from harness.config.options import CONFIG_FORMAT, read_yaml
 from harness.files import check_format
 from harness.report.metrics import is_own
-from harness.report.results import CURVE, check_shape, read_json
+from harness.report.results import CURVE, check_shape, read_document
 from harness.report.shapes import Maybe
 
 RunRecord = dict[str, Any]
 _CONFIG, _SUMMARY, _SUMMARY_FORMAT = "config.yaml", "summary.json", 1
-_DEEPEST, _CURVE_POINTS = 4, 300
+_EVENTS = "events.out.tfevents.*"
+_CURVE_POINTS = 300
 _NUMBERS = {"*": Maybe(float)}
 _OUTCOME = {
     "command": str,
@@ -31,16 +32,13 @@ RUN_RECORD = {"name": str, "folder": str, "settings": {"*": str}, "summary": _OU
 
 def is_run(folder: Path) -> bool:
     """A run that is under way, or was killed, has no summary."""
-    written = (folder / _SUMMARY).is_file() or any(folder.glob("events.out.tfevents.*"))
-    return written and (folder / _CONFIG).is_file()
+    written = (folder / _SUMMARY).is_file() or _events_folder(folder) is not None
+    return (folder / _CONFIG).is_file() and written
 
 
-def runs_under(folder: Path) -> list[Path]:
-    """The shallowest ones, in the order of their numbers."""
-    for depth in range(1, _DEEPEST + 1):
-        if found := [path.parent for path in folder.glob("*/" * depth + _CONFIG) if is_run(path.parent)]:
-            return sorted(found, key=lambda path: (path.parent, len(path.name), path.name))
-    return []
+def _events_folder(folder: Path) -> Path | None:
+    """The run's own, or the one inside it that is named for TensorBoard's list."""
+    return next((file.parent for pattern in (_EVENTS, f"*/{_EVENTS}") for file in folder.glob(pattern)), None)
 
 
 def read_run(folder: Path) -> RunRecord:
@@ -48,7 +46,7 @@ def read_run(folder: Path) -> RunRecord:
     check_format(folder / _CONFIG, config.pop("format", CONFIG_FORMAT), CONFIG_FORMAT)
     summary: dict[str, Any] = {"command": "fit", "status": "unfinished"}
     if (folder / _SUMMARY).exists():
-        summary = read_json(folder / _SUMMARY, _SUMMARY_FORMAT, "Give a folder that fit wrote.")
+        summary = read_document(folder / _SUMMARY, _SUMMARY_FORMAT)
         check_shape(folder / _SUMMARY, summary, _OUTCOME)
     name = config.pop("name", None)
     return {
@@ -79,7 +77,7 @@ def _text(value: Any) -> str:
 def _curves(folder: Path) -> dict[str, list]:
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator  # slow to import
 
-    events = EventAccumulator(str(folder), size_guidance={"scalars": 0}).Reload()
+    events = EventAccumulator(str(_events_folder(folder) or folder), size_guidance={"scalars": 0}).Reload()
     curves = {}
     for tag in filter(is_own, events.Tags()["scalars"]):
         points = list({each.step: each.value for each in events.Scalars(tag)}.items())

@@ -1,10 +1,13 @@
 """From the paths given to `report` to the studies and runs in them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from harness.report.results import RESULTS, Study, check_shape, read_results
-from harness.report.runs import RUN_RECORD, RunRecord, is_run, read_run, runs_under
+from harness.errors import require
+from harness.report.results import RESULTS, Study, check_shape, read_json, read_results
+from harness.report.runs import RUN_RECORD, RunRecord, is_run, read_run
+
+_DEEPEST = 5
 
 
 def gather(paths: Sequence[Path]) -> tuple[list[Study], list[RunRecord]]:
@@ -23,15 +26,26 @@ def _read(path: Path) -> tuple[list[Study], list[RunRecord]]:
     if is_run(folder):
         return [], [read_run(folder)]
     if path.is_dir() and not (path / RESULTS).exists():
-        studied = [file for file in sorted(path.glob(f"*/{RESULTS}")) if _command(file) in ("bench", "compare")]
-        found = [run for run in runs_under(path) if not any(file.parent in run.parents for file in studied)]
-        runs = [run for run in map(read_run, found) if run["summary"]["command"] == "fit"]
-        if runs or studied:
-            return [study for file in studied if not runs for study in read_results(file)], runs
+        found = list(_saved_under(path, _DEEPEST))
+        runs = [run for run in map(read_run, filter(is_run, found)) if run["summary"]["command"] == "fit"]
+        studied = [each for each in found if not is_run(each) and _command(each) in ("bench", "compare")]
+        require(runs or studied, f"{path} holds nothing that fit, bench or compare wrote. Give a folder that does.")
+        return [study for each in studied for study in read_results(each)], runs
     studies, document = read_results(path), read_results(path, flatten=False)[0]
     check_shape(path, document, {"runs?": [RUN_RECORD]})
     return studies, document.get("runs", [])
 
 
-def _command(file: Path) -> str:
-    return read_results(file, flatten=False)[0]["command"]
+def _saved_under(folder: Path, depth: int) -> Iterator[Path]:
+    """In the order of their numbers. A study's own runs are left to it."""
+    for child in sorted(folder.glob("[!.]*/"), key=lambda path: (len(path.name), path.name)):
+        if is_run(child) or (child / RESULTS).is_file():
+            yield child
+        elif depth > 1:
+            yield from _saved_under(child, depth - 1)
+
+
+def _command(folder: Path) -> str | None:
+    """None for another program's file of that name."""
+    document = read_json(folder / RESULTS)
+    return document.get("command") if isinstance(document, dict) else None

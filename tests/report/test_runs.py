@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from harness.errors import InputError
+from harness.report.sources import gather
 from tests.helpers import ROOT, TINY, cli, curve, run, summary
 
 
@@ -35,6 +37,19 @@ def test_runs_are_set_side_by_side_by_the_settings_that_differ(capsys):
     out = capsys.readouterr().out
     assert re.search(r"old/version_1 +lightning_logs/version_1", out) and re.search("precision +16-master +32", out)
     assert re.search("Status +finished +unfinished", out)
+
+
+def test_a_folder_gives_its_runs_at_any_depth_and_its_studies_without_their_own_runs():
+    stored = ROOT / "tests/stored/format_1"
+    for place in ("logs/a", "logs/sweep/b", "logs/compare_0/runs/c"):
+        shutil.copytree(stored / "run", place)
+    shutil.copy(stored / "results.json", "logs/compare_0")
+    Path("logs/other").mkdir()
+    Path("logs/other/results.json").write_text("[1, 2]")
+    studies, runs = gather([Path("logs")])
+    assert len(studies) == 1 and [run["name"] for run in runs] == ["a", "b"]
+    with pytest.raises(InputError, match="holds nothing that fit"):
+        gather([Path("logs/a/checkpoints")])
 
 
 @pytest.mark.parametrize("text", ['{"format": 1, "command": "fit", "status": "finished", "metrics": []}', "[", "{}"])
