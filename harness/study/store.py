@@ -59,14 +59,24 @@ def _continuable(folder: Path, plan: Plan, checked: dict[str, Any]) -> Study | N
     old = read_results(folder)[0]
     fingerprints = {cell_key(cell.record, False): checked["fingerprints"][cell.data_key] for cell in plan.cells}
     then = [(cell_key(each["cell"], False), each.get("data", {}).get("fingerprint")) for each in old["cells"]]
+    before, now = _by_name(old["settings"]), _by_name(plan.settings)
+    changed = [name for name in before | now if before.get(name) != now.get(name)]
     differs = {
-        "settings": old["settings"] != plan.settings,
+        f"settings ({', '.join(changed)})": bool(changed),
         "machine or software": _apart_from_harness(old["machine"]) != _apart_from_harness(checked["machine"]),
         "data: the samples have changed since": any(seen and fingerprints.get(key, seen) != seen for key, seen in then),
     }
     for what in filter(differs.get, differs):
         raise InputError(f"{folder} holds results for other {what}. Choose another --out.")
     return old
+
+
+def _by_name(settings: dict[str, Any]) -> dict[str, Any]:
+    """The order of options counts only where one overrides or adds to another."""
+    named = {key: value for key, value in settings.items() if key not in ("options", "source_files")}
+    for key, value in settings["options"]:
+        named[key] = [named.get(key), value] if key.endswith("+") else value
+    return named | {f"the contents of {name}": each for name, each in settings.get("source_files", {}).items()}
 
 
 def _apart_from_harness(machine: dict[str, Any]) -> dict[str, Any]:
