@@ -14,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from harness.callbacks import GpuMemory, StepTimer, nvml, step_timer
 from harness.config.options import Options
-from harness.data.module import ImageData
+from harness.data.feed import feed_of
 from harness.errors import require
 from harness.internals.pytorch import count_as_stepped
 from harness.internals.trainer import intercept_step, repeat_step
@@ -50,8 +50,7 @@ class Bench(StepTimer):
 
     def measure(self, run: Run, folder: Path) -> dict[str, Any]:
         self.run = run
-        if isinstance(run.data, ImageData):
-            run.data.drop_last = True
+        feed_of(run.data).drop_short_batches()
         run.execute(write=False)
         figures = self.figures | {"skipped_steps": run.summary["skipped_steps"]}
         return {"figures": figures, "timeline": self.timeline.points}

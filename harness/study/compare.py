@@ -13,7 +13,7 @@ from torch import Tensor
 
 from harness.callbacks import cadence
 from harness.config.options import Options
-from harness.data.module import ImageData
+from harness.data.feed import feed_of
 from harness.errors import Diverged, InputError
 from harness.profiling.clock import synchronized_clock
 from harness.report.metrics import is_own, quantity_of, stage_of, usual_metric
@@ -42,12 +42,10 @@ def find_metric(given: str | None, tags: Collection[str]) -> str:
 
 def can_test(run: Run) -> bool:
     module, data = run.module, run.data
-    if isinstance(data, ImageData):
-        has_data = data.has_labelled("test")
-    else:
-        has_data = is_overridden("test_dataloader", data, LightningDataModule) or is_overridden(
-            "test_dataloader", module
-        )
+    has_data = feed_of(data).has_labelled("test")
+    if has_data is None:
+        hook = "test_dataloader"
+        has_data = is_overridden(hook, data, LightningDataModule) or is_overridden(hook, module)
     return has_data and is_overridden("test_step", module)
 
 
@@ -133,9 +131,8 @@ class Compare(Callback):
     def _count(self, trainer: Trainer, pl_module: LightningModule, batch: Any, index: int, loader: int = 0) -> None:
         split = "test" if trainer.testing else "val"
         if not loader and not trainer.sanity_checking:
-            self._evaluated[split] = (self._evaluated[split] if index else 0) + (cadence.leading_shape(batch) or (0,))[
-                0
-            ]
+            samples, *_ = cadence.leading_shape(batch) or (0,)
+            self._evaluated[split] = (self._evaluated[split] if index else 0) + samples
 
     on_validation_batch_start = on_test_batch_start = _count  # type: ignore[assignment]
 

@@ -6,14 +6,14 @@ from typing import Any
 from lightning.pytorch import Trainer
 from torch.utils.data import IterableDataset
 
-from harness.data.module import ImageData
+from harness.data.feed import feed_of
 from harness.study.identity import digest
 
 _PROBED = 64
 
 
 def built_in_description(data: object) -> dict[str, Any]:
-    described = data.describe() if isinstance(data, ImageData) else {}
+    described = feed_of(data).describe()
     return {key: described[key] for key in ("samples", "fingerprint") if key in described}
 
 

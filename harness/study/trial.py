@@ -6,7 +6,7 @@ from tempfile import TemporaryDirectory
 from types import CodeType
 
 from harness.config.options import Options
-from harness.data.module import ImageData
+from harness.data.feed import feed_of
 from harness.errors import Interrupted
 from harness.modules.classifier import Classifier
 from harness.report.metrics import usual_metric, words_of
@@ -19,9 +19,9 @@ _BRIEF = {"max_steps": 1, "min_steps": None, "min_epochs": None, "limit_test_bat
 
 
 def needs_trial(plan: Plan, run: Run) -> bool:
-    if type(run.module) is not Classifier or not isinstance(run.data, ImageData):
+    if type(run.module) is not Classifier:
         return True
-    splits = [split for split in ("test", "val") if run.data.has_labelled(split)]
+    splits = [split for split in ("test", "val") if feed_of(run.data).has_labelled(split)]
     known = [f"{split}/{name}" for split in splits for name in ("acc", "loss")]
     return not splits or plan.settings["metric"] not in (None, *known)
 
