@@ -16,6 +16,8 @@ from .timings import KEPT, Timing, Timings, shares
 
 _READ_EVERY = 64
 _SIZES_REMEMBERED = 16
+# The batch that is traced, the one that is captured, and the first replay.
+_SETTLING_BATCHES = 3
 
 
 class _HostEvent:
@@ -63,6 +65,7 @@ class StepTimer(Callback):
         self._timings = Timings()
         self._window: deque[Timing] = deque(maxlen=KEPT)
         self._seen: dict[int, int] = {}
+        self._unsettled = 0
         self._fetch_began: float | None = None
         vars(self).update(_without_events())
 
@@ -72,6 +75,10 @@ class StepTimer(Callback):
     @property
     def timed_steps(self) -> int:
         return self._timings.count
+
+    def warm_up_again(self) -> None:
+        """Leaves out this batch and the next two, as when a network is compiled anew."""
+        self._unsettled = _SETTLING_BATCHES
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._reset(trainer.strategy.root_device)
@@ -121,7 +128,9 @@ class StepTimer(Callback):
         samples, seen = (leading_shape(batch) or (0,))[0], self._seen
         size = samples if samples in seen or len(seen) < _SIZES_REMEMBERED else -1
         seen[size] = count = seen.get(size, 0) + 1
-        if count > self.warmup_steps:
+        if self._unsettled:
+            self._unsettled -= 1
+        elif count > self.warmup_steps:
             self._pending.append((self._previous_end, self._start, end, self._fetch_s, host_s, samples))
         self._previous_end, self._fetch_began = end, None
         if logging_due(trainer):

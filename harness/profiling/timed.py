@@ -36,6 +36,10 @@ class Stopwatch(StepTimer):
         super()._record(timing)
         self.kept.append(timing)
 
+    @property
+    def warming_up(self) -> bool:
+        return bool(self._unsettled)
+
     def lap(self) -> list[step_timer.Timing]:
         """The timings since the last lap. It waits for the device."""
         self._drain()
@@ -55,6 +59,8 @@ class TimedSteps(Scripted):
         with ExitStack() as stack:
             stack.callback(call_before_fetch(trainer, lambda: self._enter(DATA)))
             yield from batches((10 if device.type == "cuda" else 3) * cycle)
+            while self.stopwatch.warming_up:
+                yield
             began = synchronized_clock(device)
             for _ in range(_QUEUED_BATCHES):
                 if time.perf_counter() - began < _SETTLING_SECONDS:

@@ -95,6 +95,8 @@ class Bench(StepTimer):
         super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
         self._batch = batch
         self._batches += 1
+        if self._unsettled and self._batches <= self.warmup_steps:
+            self.warmup_steps = max(self.warmup_steps, self._batches + self._unsettled)
         timed = self._batches - self.warmup_steps
         if timed == 0:
             self.figures["warmup_s"] = synchronized_clock(self._device) - self._began

@@ -115,6 +115,21 @@ def test_a_rare_stall_counts_in_full_and_a_slow_callback_is_no_wait_for_data(mon
     assert points["time/data_wait_share"][9] == pytest.approx(56 / (56 + 5 * 3))
 
 
+def test_a_late_warm_up_is_left_out(monkeypatch):
+    clock, timer = Clock(), StepTimer()
+    monkeypatch.setattr(step_timer, "time", clock)
+
+    class Retraced(subjects.Regression):
+        def training_step(self, batch, batch_idx):
+            if self.global_step == 10:
+                timer.warm_up_again()
+            clock.now += 9 if self.global_step in (10, 11, 12) else 0.002
+            return super().training_step(batch, batch_idx)
+
+    fit(Retraced(), timer)
+    assert (timer.summary()["timed_steps"], timer.summary()["mean_cycle_ms"]) == (12, pytest.approx(2))
+
+
 def test_callbacks_serve_repeated_calls_without_a_logger_and_leave_the_trainer_as_it_was(device):
     timers, memory, module = [StepTimer(), StepTimer(warmup_steps=1)], GpuMemory(), subjects.Regression()
     options = {"enable_checkpointing": False, "enable_progress_bar": False, "logger": False}
