@@ -101,5 +101,6 @@ def _print_lists(profile: dict[str, Any]) -> None:
             *(f"{shortened(top['name'], 48)}: {top['mib']:,.1f}" for top in each["layers"][:1]),
         ]
         for each in profile["memory"]["holders"]
+        if each["mib"] >= 0.001 * profile["memory"]["peak_mib"]
     ]
     _table([f"The peak of {profile['memory']['peak_mib']:,.1f} MiB, run eagerly", "MiB", "Largest layer"], holders)

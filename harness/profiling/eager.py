@@ -1,5 +1,6 @@
 """Eager steps with hooks on every layer: first traced, then with every tensor followed."""
 
+import time
 from contextlib import ExitStack
 from typing import Any
 
@@ -14,6 +15,8 @@ from harness.profiling.recording import Recording
 from harness.profiling.trace import LAYER, STEP
 from harness.profiling.waits import Waits
 
+_LEAST_BATCHES, _MOST_UPDATES, _SECONDS = 3, 9, 1
+
 
 class EagerSteps(Scripted):
     def __init__(self) -> None:
@@ -27,7 +30,7 @@ class EagerSteps(Scripted):
         device, cycle = trainer.strategy.root_device, trainer.accumulate_grad_batches
         on_gpu, self._layers = device.type == "cuda", layers_of(module)
         yield from batches(2 * cycle)
-        synchronized_clock(device)
+        began = synchronized_clock(device)
         if on_gpu:
             torch.cuda.reset_peak_memory_stats(device)
         self._recording = recording = Recording(device)
@@ -35,10 +38,12 @@ class EagerSteps(Scripted):
             recording.running(),
             entering(self._layers, lambda name: recording.spans.open(LAYER + name), recording.spans.close),
         ):
-            yield from batches(steps := max(3, cycle) // cycle * cycle)
+            for done in range(_MOST_UPDATES):
+                if done * cycle < _LEAST_BATCHES or time.perf_counter() - began < _SECONDS:
+                    yield from batches(cycle)
             synchronized_clock(device)
         self._recording = None
-        self.figures["layers"] = layer_figures(recording.read()[1], self._layers, steps, on_gpu)
+        self.figures["layers"] = layer_figures(recording.read()[1], self._layers, cycle, on_gpu)
         self.allocated_mib = torch.cuda.max_memory_allocated(device) / 2**20 if on_gpu else None
         self._ledger = ledger = memory.Ledger(device)
         self._name_lasting(trainer, module)

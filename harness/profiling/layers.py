@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import numpy as np
 from torch import jit, nn
 from torchmetrics import Metric
 
@@ -35,15 +36,17 @@ def entering(layers: dict[str, nn.Module], enter: Any, leave: Any) -> Iterator[N
         yield
 
 
-def layer_figures(trace: Trace, layers: dict[str, nn.Module], steps: int, on_gpu: bool) -> list[dict[str, Any]]:
+def layer_figures(trace: Trace, layers: dict[str, nn.Module], cycle: int, on_gpu: bool) -> list[dict[str, Any]]:
+    """Medians over the updates, each of `cycle` batches, so that one pause of the machine blames no layer."""
     forward, operators = Nest(trace.spans(LAYER)), trace.events("cpu_op")
     backward = Nest(each for each in operators if each.name.startswith(_BACKWARD))
     # A backward node has the number of the last forward operator to carry it.
     makers = {
         each.details[_SEQUENCE]: each for each in operators if _SEQUENCE in each.details and not backward.at(each.start)
     }
-    times: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
     steps_at, last_backward = Nest(trace.spans(STEP)), None
+    updates = {step.start: at // cycle for at, step in enumerate(steps_at.spans)}
+    samples: dict[str, np.ndarray] = defaultdict(lambda: np.zeros((max(updates.values()) + 1, 2)))
     for event, launch in sorted(trace.work(on_gpu), key=lambda work: work.launch.start):
         step, layer, node = (nest.at(launch.start) for nest in (steps_at, forward, backward))
         if node:
@@ -53,7 +56,8 @@ def layer_figures(trace: Trace, layers: dict[str, nn.Module], steps: int, on_gpu
             last_backward = None if layer else last_backward
             name = _name(layer) or (UPDATE if step is last_backward else OUTSIDE)
         if step:
-            times[name][bool(node)] += event.length / 1000 / steps
+            samples[name][updates[step.start], int(bool(node))] += event.length / 1000 / cycle
+    times = {name: np.median(each, axis=0).tolist() for name, each in samples.items()}
     total = sum(map(sum, times.values())) or 1
     return [
         {
