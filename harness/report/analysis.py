@@ -33,7 +33,7 @@ def _arrange(study: Study, results: dict[tuple[str, str], list[Any]]) -> Iterato
     labels = [label for label in study["precisions"] if any((each, label) in results for each in variants)]
     if len(variants) > 1:
         rows = [Row(each, results[each, labels[0]]) for each in variants if (each, labels[0]) in results]
-        yield rows, False, f"in {labels[0]}"
+        yield rows, False, f"precision {labels[0]}"
     for variant in variants if len(labels) > 1 or len(variants) == 1 else ():
         rows = [Row(label, results[variant, label]) for label in labels if (variant, label) in results]
         yield rows, True, "" if variants == [varied_text({})] else variant

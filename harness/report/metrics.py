@@ -7,21 +7,7 @@ _STAGES = {"test": "test", "val": "val", "valid": "val", "validation": "val", "e
 _ACCURACIES = ("acc", "accuracy", "acc1", "top1", "top1acc", "acctop1", "top1accuracy", "multiclassaccuracy")
 _SCORES = ("f1", "f1score", "auroc", "auc", "miou", "iou", "dice", "map", "psnr", "ssim", "r2")
 _LOWER_IS_BETTER = ("loss", "err", "mse", "mae", "perplexity", "ppl", "fid", "dist", "gap")
-_HIGHER_IS_BETTER = (
-    "acc",
-    "top5",
-    "f1",
-    "auc",
-    "auroc",
-    "iou",
-    "map",
-    "precision",
-    "recall",
-    "psnr",
-    "ssim",
-    "dice",
-    "r2",
-)
+_HIGHER_IS_BETTER = (*_SCORES, "acc", "top5", "precision", "recall")
 _HARNESS_TAGS = ("time/", "memory/", "numerics/", "gpu/")
 
 
@@ -40,7 +26,7 @@ def quantity_of(tag: str) -> str:
 
 
 def is_accuracy(tag: str) -> bool:
-    return "acc" in tag.lower() or quantity_of(tag) in _ACCURACIES
+    return "acc" in tag.lower() or quantity_of(tag) in (*_ACCURACIES, "top5")
 
 
 def is_own(tag: str) -> bool:

@@ -103,7 +103,9 @@ def _doubt(group: Group, open_: list[Finding]) -> str:
         claim = "better" if finding.better is None else "safe" if finding.safe is None else "faster"
         claims.setdefault(claim, []).append(finding.row.label)
     questions = [f"{listed(labels)} {'are' if len(labels) > 1 else 'is'} {claim}" for claim, labels in claims.items()]
-    return f"The intervals are too wide to tell whether {', or whether '.join(questions)}."
+    has_intervals = any(each.row.difference and each.row.difference.low is not None for each in open_)
+    cause = "The intervals are too wide" if has_intervals else "There are too few repeats"
+    return f"{cause} to tell whether {', or whether '.join(questions)}."
 
 
 def _remedy(group: Group, needed: int | None) -> str:
@@ -111,9 +113,8 @@ def _remedy(group: Group, needed: int | None) -> str:
         return "Pass more --repeats, or --repeats auto."
     if needed > MOST_REPEATS:
         return f"More than {MOST_REPEATS:,} repeats would be needed, so train for longer or change --tolerance."
-    return f"About {needed} repeats would decide." + " Raise --max_repeats." * bool(
-        group.study["judging"].get("sequential")
-    )
+    limited = group.study["judging"].get("sequential")
+    return f"About {needed} repeats would decide." + (" Raise --max_repeats." if limited else "")
 
 
 def _describe(group: Group, finding: Finding) -> str:

@@ -15,7 +15,8 @@ FAILURES = {
 
 def listed(names: Iterable[str]) -> str:
     *others, final = names
-    return f"{', '.join(others)} and {final}" if others else final
+    comma, conjunction = ("; ", "; and ") if "," in final else (", ", " and ")
+    return comma.join(others) + conjunction + final if others else final
 
 
 def failure_text(row: Row) -> str:
