@@ -26,3 +26,8 @@ trainer:
   max_epochs: 26
   # Autotuning would take longer than it saves in so short a run. In fp32, turn it on: see docs/studies.md.
   benchmark: false
+compare:
+  precision: [32, 16-mixed, 16-master]
+  repeats: 4
+  trainer:
+    benchmark: true
