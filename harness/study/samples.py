@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sized
 from typing import Any
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import Trainer, seed_everything
 from torch.utils.data import IterableDataset
 
 from harness.data.feed import feed_of
 from harness.study.identity import digest
 
-_PROBED = 64
+_PROBED = 128
 
 
 def built_in_description(data: object) -> dict[str, Any]:
@@ -35,12 +35,12 @@ def _first(loaders: Any) -> Any:
 
 
 def probed_fingerprint(trainer: Trainer) -> str | None:
-    """For the user's own data: each split's size, and a spread of evaluation samples, unless those are random."""
-    datasets = datasets_of(trainer)
+    """For the user's own data: each split's size, and a spread of its samples if a seed makes them repeat."""
+    probes = {split: (len(each), _probe(each), _probe(each)) for split, each in datasets_of(trainer).items()}
+    steady = {split: (size, first if first == second else None) for split, (size, first, second) in probes.items()}
+    return digest(steady) if steady else None
 
-    def probe() -> str:
-        evaluated = [each for split, each in datasets.items() if split != "train"]
-        return digest([each[at] for each in evaluated for at in range(0, len(each), len(each) // _PROBED + 1)])
 
-    sizes, first = {split: len(each) for split, each in datasets.items()}, probe()
-    return digest([sizes, first if first == probe() else None]) if datasets else None
+def _probe(dataset: Any) -> str:
+    seed_everything(0, verbose=False)
+    return digest([digest(dataset[at]) for at in range(0, len(dataset), len(dataset) // _PROBED + 1)])

@@ -1,15 +1,20 @@
 """Studies that are killed, repeated, or given other data."""
 
 import json
+import random
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
+from torch.utils.data import DataLoader, TensorDataset
 
 from harness.config.options import from_arguments
 from harness.errors import InputError
 from harness.report.results import read_results
 from harness.study.plan import make_plan
+from harness.study.samples import probed_fingerprint
 from harness.study.schedule import rounds
 from harness.study.store import choose_folder, open_study, save_study
 from tests.helpers import ROOT, SUBJECTS, cli, write_images
@@ -31,6 +36,22 @@ def test_changed_images_are_refused_under_out_and_otherwise_start_a_new_study(ca
     assert "other data" in capsys.readouterr().err
     assert cli(f"{line} --repeats 2") == 0
     assert saved() == before and len(saved("lightning_logs/compare_1")["cells"]) == 2
+
+
+def test_the_users_own_samples_are_fingerprinted_through_their_augmentation():
+    class Noisy(TensorDataset):
+        def __getitem__(self, index):
+            return self.tensors[0][index] + self.noise()
+
+    def fingerprint(rows, noise=lambda: torch.rand(1) + random.random()):
+        (dataset := Noisy(rows)).noise = noise
+        loaders = {"train_dataloader": DataLoader(dataset), "val_dataloaders": None, "test_dataloaders": None}
+        return probed_fingerprint(SimpleNamespace(**loaders))
+
+    rows = torch.arange(50.0)
+    assert fingerprint(rows) == fingerprint(rows.clone()) != fingerprint(rows.where(rows != 7, 0))
+    unseeded = random.SystemRandom().random
+    assert fingerprint(rows, unseeded) == fingerprint(rows, unseeded) != fingerprint(rows[1:], unseeded)
 
 
 def stored_study(extra=""):
