@@ -4,8 +4,12 @@ import difflib
 import signal
 import sysconfig
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
+
+_ON_COMMAND_LINE = ContextVar("on_command_line", default=False)
 
 
 class HarnessError(Exception):
@@ -40,6 +44,25 @@ class Interrupted(HarnessError):
     def __init__(self, signum: int, advice: str = "") -> None:
         super().__init__(f"Stopped by {signal.Signals(signum).name}. {advice}".strip())
         self.exit_status = 128 + signum
+
+
+@contextmanager
+def naming_flags(on: bool = True) -> Iterator[None]:
+    """Meanwhile messages name flags. Otherwise they name Python arguments."""
+    token = _ON_COMMAND_LINE.set(on)
+    try:
+        yield
+    finally:
+        _ON_COMMAND_LINE.reset(token)
+
+
+def either(on_command_line: str, in_python: str) -> str:
+    return on_command_line if _ON_COMMAND_LINE.get() else in_python
+
+
+def setting(name: str, value: str | bool) -> str:
+    """`--cuda_graph false` or `cuda_graph=False`."""
+    return either(f"--{name} {str(value).lower()}", f"{name}={value!r}".replace("'", '"'))
 
 
 def unknown(what: str, given: object, valid: Iterable[str]) -> InputError:

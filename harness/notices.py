@@ -9,19 +9,24 @@ notice = LOGGER.warning
 
 
 class _Collector(logging.Handler):
-    def __init__(self) -> None:
+    def __init__(self, messages: list[str]) -> None:
         super().__init__(logging.WARNING)
-        self.messages: list[str] = []
+        self.messages = messages
 
     def emit(self, record: logging.LogRecord) -> None:
-        if record.getMessage() not in self.messages:
-            self.messages.append(record.getMessage())
+        if record.getMessage() in self.messages:
+            return
+        self.messages.append(record.getMessage())
+        # Python prints a warning only if no handler has it, and this one must not count.
+        handlers = [*LOGGER.handlers, *logging.root.handlers]
+        if logging.lastResort and handlers[0] is self and all(isinstance(each, _Collector) for each in handlers):
+            logging.lastResort.handle(record)
 
 
 @contextmanager
-def collected() -> Iterator[list[str]]:
+def collected(messages: list[str] | None = None) -> Iterator[list[str]]:
     """Gathers the notices given meanwhile, so that results can carry them."""
-    collector = _Collector()
+    collector = _Collector([] if messages is None else messages)
     LOGGER.addHandler(collector)
     try:
         yield collector.messages

@@ -1,17 +1,25 @@
 """Private names of torch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = ["TorchDispatchMode"]
 
+add_each = torch._foreach_add_
 copy_each = torch._foreach_copy_
 multiply_each = torch._foreach_mul_
 adjust_scale = torch._amp_update_scale_
+
+
+def zero_each(tensors: list[Tensor]) -> None:
+    if tensors:
+        torch._foreach_zero_(tensors)
 
 
 def unscale_each(tensors: Sequence[Tensor], found_inf: Tensor, inverse: Tensor) -> None:
@@ -24,25 +32,64 @@ def unscale_each(tensors: Sequence[Tensor], found_inf: Tensor, inverse: Tensor) 
             torch._amp_foreach_non_finite_check_and_unscale_(alike, found_inf, inverse)
 
 
+def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:
+    """The module's own dictionary, which is far quicker to read than its attributes."""
+    return module._buffers
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return any(_hook_tables(module)) or nn.modules.module._has_any_global_hook()
+
+
+def _hook_tables(module: nn.Module) -> tuple[dict, ...]:
+    return module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
+
+
+def module_state(module: nn.Module) -> list[Any]:
+    """Everything of its own that a stock layer's forward pass depends on, but its tensors' values."""
+    tensors = [each for each in (*module._parameters.values(), *module._buffers.values()) if each is not None]
+    facts = [(each.data_ptr(), each.requires_grad, has_gradient_hooks(each)) for each in tensors]
+    return [(type(module), has_hooks(module), *facts), *vars(module).values(), *module._modules.values()]
+
+
+def is_mutating(operation: Any) -> bool:
+    return operation._schema.is_mutable
+
+
 def stored_values(gradient: Tensor) -> Tensor:
     return gradient._values() if gradient.is_sparse else gradient
 
 
-def skips_by_itself(optimizer: Optimizer | type[Optimizer]) -> bool:
-    """Whether `step` honours `found_inf` and `grad_scale`, as GradScaler asks of fused optimizers."""
-    return getattr(optimizer, "_step_supports_amp_scaling", False)
-
-
 class SkipsByItself:
-    _step_supports_amp_scaling = True
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        return self.unscales_in_step()
+
+    def unscales_in_step(self) -> bool:
+        """Whether a stock GradScaler should leave unscaling and skipping to `step`."""
+        return True
+
+
+def step_hooks(optimizer: Optimizer) -> list[Callable[..., Any]]:
+    """What `optimizer.step()` runs besides its class's method and a scheduler's bookkeeping."""
+    own = vars(optimizer).get("step")
+    by_scheduler = hasattr(own, "_wrapped_by_lr_sched") and getattr(own, "__wrapped__", None) is type(optimizer).step
+    tables = (
+        *(optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks),
+        *(_global_optimizer_pre_hooks, _global_optimizer_post_hooks),
+    )
+    return [hook for table in tables for hook in table.values()] + ([own] if own and not by_scheduler else [])
+
+
+def gradient_hooks(tensor: Tensor) -> dict[int, Callable[..., Any]]:
+    """Those of `register_hook`. Autograd reads this very dictionary."""
+    return tensor._backward_hooks or {}
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
 def count_as_stepped(optimizer: Optimizer) -> None:
     """Keeps schedulers from warning that they ran first, when the optimizer's step was skipped."""
     optimizer._opt_called = True  # type: ignore[attr-defined]
-
-
-def allow_compilations(count: int) -> None:
-    from torch._dynamo import config
-
-    config.recompile_limit = max(config.recompile_limit, count)

@@ -1,0 +1,116 @@
+"""Private names of TorchDynamo, which turns Python into a graph of operations and guards what that relied on."""
+
+import itertools
+import logging
+import re
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+MISS = object()
+_NUMBERS = itertools.count()
+_EXACT = {
+    "skip_nnmodule_hook_guards": False,
+    "specialize_float": True,
+    "trace_numpy": False,  # it would draw NumPy's random numbers from torch's generator
+    "optimize_ddp": False,
+    "suppress_errors": False,
+}
+_UNLIMITED = {"recompile_limit": 1024, "accumulated_recompile_limit": 1024}
+
+
+def _entry_point(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo keeps its traces on the code object, so each function gets one of its own."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs) if torch.compiler.is_dynamo_compiling() else MISS
+
+    call.__code__ = call.__code__.replace(co_name=f"call_{next(_NUMBERS)}")
+    return call
+
+
+class Traces:
+    """A function's traces. `run` and `trace` give MISS, having done nothing, if they have none to run."""
+
+    def __init__(self, function: Callable[..., Any], backend: Callable[..., Any]) -> None:
+        from torch import _dynamo  # slow to import
+
+        self._call = _entry_point(function)
+        self.run = _dynamo.run(self._call)
+        self._compiled = torch.compile(self._call, backend=backend, fullgraph=True, dynamic=False)
+
+    def trace(self, *args: Any, **kwargs: Any) -> Any:
+        with torch._dynamo.config.patch(**_EXACT, **_UNLIMITED), _dynamo_quiet():
+            return self._compiled(*args, **kwargs)
+
+    def changing_line(self) -> str | None:
+        """Where the value was read whose guard last failed."""
+        failures = torch._dynamo.utils.guard_failures.get(self._call.__code__) or []
+        found = re.search(r"#\s+(.+?)\s+# (\S+):(\d+) in", str(failures[-1])) if failures else None
+        return f"{found[2]}:{found[3]}: `{found[1]}`" if found else None
+
+    def forget(self) -> None:
+        torch._dynamo.reset_code(self._call.__code__)
+
+
+@contextmanager
+def _dynamo_quiet() -> Iterator[None]:
+    """A failed trace is reported by its caller, in one line."""
+    loggers = [logging.getLogger(name) for name in ("torch._dynamo", "torch._subclasses.fake_tensor", "torch.fx")]
+    levels = [logger.level for logger in loggers]
+    for logger in loggers:
+        logger.setLevel(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module=r"torch\._dynamo")
+            yield
+    finally:
+        for logger, level in zip(loggers, levels, strict=True):
+            logger.setLevel(level)
+
+
+def compile_graph(graph: fx.GraphModule) -> Callable[..., Any]:
+    """Under Inductor, for each set of shapes that it meets."""
+    compiled = torch.compile(_entry_point(graph), fullgraph=True, dynamic=False)
+
+    def run(*inputs: Any) -> Any:
+        with torch._dynamo.config.patch(optimize_ddp=False, **_UNLIMITED):
+            outputs = compiled(*inputs)
+        return graph(*inputs) if outputs is MISS else outputs
+
+    return run
+
+
+def traced_frames(error: BaseException) -> list[traceback.FrameSummary]:
+    """The code that was being traced when it failed."""
+    return list(getattr(error, "real_stack", None) or [])
+
+
+def example(node: fx.Node) -> Any:
+    """A stand-in for the node's value, with its shape, strides, dtype and device."""
+    return node.meta.get("example_value")
+
+
+def is_argument(placeholder: fx.Node) -> bool:
+    """Whether it came with the call, rather than from a module, a closure or a global."""
+    return str(placeholder.target).startswith(("L_args_", "L_kwargs_"))
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """By the user."""
+    by_method = module._compiled_call_impl is not None or hasattr(module.forward, "_torchdynamo_orig_callable")
+    return by_method or hasattr(module, "_orig_mod")
+
+
+def plain_call(module: nn.Module) -> Callable[..., Any]:
+    """Hooks and `forward`, past anything put in CALL_SEAM."""
+    return module._call_impl
+
+
+# What `Module.__call__` runs instead, if it is set. Copies and pickles of a module leave it out.
+CALL_SEAM = "_compiled_call_impl"

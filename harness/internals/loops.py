@@ -1,0 +1,85 @@
+"""Private names of Lightning's loops that saving, resuming and sharding a run rely on."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.trainer.states import RunningStage
+
+from harness.internals.patching import Undo, undo_all, wrap
+
+
+def call_when_settled(trainer: Trainer, after_batch: Callable[[], None], after_epoch: Callable[[], None]) -> Undo:
+    """Unlike hooks, these run when validation, schedulers and counters are all up to date."""
+
+    def then(after: Callable[[], None], function: Callable[..., None], *arguments: Any) -> None:
+        function(*arguments)
+        after()
+
+    return undo_all(
+        wrap(trainer.fit_loop.epoch_loop, "on_advance_end", partial(then, after_batch)),
+        wrap(trainer.fit_loop, "on_advance_end", partial(then, after_epoch)),
+    )
+
+
+def shard_evaluation_without_padding(trainer: Trainer) -> Undo:
+    """Lightning repeats samples to even out the ranks, except when predicting."""
+
+    def resolve(original: Callable[..., Any], loader: Any, shuffle: bool, mode: RunningStage | None = None) -> Any:
+        return original(
+            loader, shuffle=shuffle, mode=mode if mode == RunningStage.TRAINING else RunningStage.PREDICTING
+        )
+
+    return wrap(trainer._data_connector, "_resolve_sampler", resolve)
+
+
+@dataclass(frozen=True)
+class Position:
+    """Where training goes on from. It replaces Lightning's restart logic, which repeats and skips work."""
+
+    epoch: int
+    batch: int
+    total_batches: int
+    global_step: int
+    logged_steps: int
+    loader_states: list[dict[str, Any]]
+
+    @classmethod
+    def of(cls, checkpoint: Mapping[str, Any]) -> "Position":
+        loop = checkpoint["loops"]["fit_loop"]
+        batches = loop["epoch_loop.batch_progress"]
+        finished = batches["is_last_batch"] or not batches["total"]["processed"]
+        return cls(
+            epoch=loop["epoch_progress"]["total"]["started"] - (not finished),
+            batch=0 if finished else batches["current"]["processed"],
+            total_batches=batches["total"]["processed"],
+            global_step=checkpoint["global_step"],
+            logged_steps=loop["epoch_loop.state_dict"]["_batches_that_stepped"],
+            loader_states=loop["state_dict"].get("combined_loader", []),
+        )
+
+    def restore(self, trainer: Trainer, on_first_batch: Callable[[], None]) -> None:
+        """Call before training starts, having removed "loops" from the checkpoint."""
+        fit_loop, loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
+        fit_loop.epoch_progress.increment_by(self.epoch)
+        loop.batch_progress.total.increment_by(self.total_batches)
+        loop._batches_that_stepped = self.logged_steps
+        # Both counters, since a change of precision can change the kind of optimization.
+        loop.automatic_optimization.optim_progress.optimizer.step.increment_by(self.global_step)
+        loop.manual_optimization.optim_step_progress.increment_by(self.global_step)
+
+        def start_mid_epoch(start: Callable[..., None], fetcher: Any) -> None:
+            del loop.on_run_start
+            if self.batch:
+                loop.batch_progress.current.increment_by(self.batch)
+                if self.loader_states and fit_loop._combined_loader:
+                    fit_loop._combined_loader._load_state_dicts(self.loader_states)
+                    if not self.epoch:  # in later epochs, `start` makes the new iterator
+                        iter(fetcher)
+            start(fetcher)
+            if self.batch:
+                on_first_batch()
+
+        wrap(loop, "on_run_start", start_mid_epoch)
