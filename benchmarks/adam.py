@@ -12,6 +12,7 @@ from torchvision import models
 from benchmarks.clock import Clock, clean_slate, machine, markdown
 from harness import FusedAdam
 from harness.internals.pytorch import copy_each, unscale_each
+from harness.optim.counters import not_finite
 from harness.optim.passes import total_norm
 
 Step = Callable[[], object]
@@ -52,19 +53,25 @@ def torch_parts(shapes: list[torch.Size]) -> Step:
     return step
 
 
-def ours_with_masters(shapes: list[torch.Size], shared: bool) -> Step:
-    params, scale = parameters(shapes, torch.float16), torch.full((), 128.0, device="cuda")
-    optimizer = FusedAdam(params, master_weights=True)
-    optimizer.shared = shared
+def ours_with_copies(shapes: list[torch.Size]) -> Step:
+    params, scale = parameters(shapes, torch.float32), torch.full((), 128.0, device="cuda")
+    copies = {param: param.detach().half() for param in params}
+    for param, gradient in zip(params, gradients(params), strict=True):
+        param.grad_dtype = None
+        param.grad = gradient.half()
+    optimizer = FusedAdam(params)
+    return lambda: optimizer.update(scale, overflow(params, scale), write_back=False, copies=copies)
 
-    def step() -> None:
-        overflow = (total_norm(gradients(params), scale, scale.device) * 0).nan_to_num_(nan=1.0)
-        vars(optimizer).update(found_inf=overflow, grad_scale=scale)
-        optimizer.step()
 
+def ours_with_masters(shapes: list[torch.Size]) -> Step:
     # Gradients are written back unscaled, so any other scale would soon make them zeros.
-    scale.fill_(1 if shared else 128)
-    return step
+    params, scale = parameters(shapes, torch.float16), torch.ones((), device="cuda")
+    optimizer = FusedAdam(params, master_weights=True)
+    return lambda: optimizer.update(scale, overflow(params, scale))
+
+
+def overflow(params: list[nn.Parameter], scale: Tensor) -> Tensor:
+    return not_finite(total_norm(gradients(params), scale, scale.device))
 
 
 # Each with the bytes that it must move for a parameter.
@@ -72,8 +79,8 @@ CONTENDERS: dict[str, tuple[Callable[[list[torch.Size]], Step], int]] = {
     "torch fused, fp32": (torch_fp32, 28),
     "FusedAdam, fp32": (ours_fp32, 28),
     "torch parts, fp16 with masters and check": (torch_parts, 30),
-    "FusedAdam, the same, as fit runs it": (lambda shapes: ours_with_masters(shapes, shared=False), 30),
-    "FusedAdam, also writing .grad and following edited weights": (lambda shapes: ours_with_masters(shapes, True), 34),
+    "FusedAdam, the same, as fit runs it": (ours_with_copies, 30),
+    "FusedAdam, also writing .grad and following edited weights": (ours_with_masters, 34),
 }
 
 

@@ -1,14 +1,13 @@
 """A drop-in for apex's FusedAdam."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from harness.errors import require
-from harness.optim.one_pass import Group, OnePassOptimizer
+from harness.optim.one_pass import Copies, Group, OnePassOptimizer, parameters_of
 from harness.optim.tables import address_table, kernels, on_device
 
 
@@ -54,6 +53,20 @@ class FusedAdam(OnePassOptimizer):
         options = ("set_grad_none", "capturable", "master_weights")
         return {**super().__getstate__(), **{name: getattr(self, name) for name in options}}
 
+    @property
+    def adam_w_mode(self) -> int:
+        """1 or 0, as in apex. Setting it changes every group."""
+        return int(self.defaults["adam_w_mode"])
+
+    @adam_w_mode.setter
+    def adam_w_mode(self, decoupled: int) -> None:
+        for settings in (self.defaults, *self.param_groups):
+            settings["adam_w_mode"] = bool(decoupled)
+
+    def unscales_in_step(self) -> bool:
+        # Otherwise GradScaler unscales first, so that hooks and clipping see true gradients. It cannot for fp16 ones.
+        return self.capturable or any(param.itemsize == 2 for param in parameters_of(self))
+
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)
         group = self.param_groups[-1]
@@ -65,10 +78,11 @@ class FusedAdam(OnePassOptimizer):
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        loss = super().step(closure)
+    def update(
+        self, divisor: Tensor | None, skip: Tensor | None, write_back: bool = True, copies: Copies | None = None
+    ) -> None:
+        super().update(divisor, skip, write_back, copies)
         self._show_group_steps()
-        return loss
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads its own state, torch.optim.Adam's or AdamW's, or apex's."""
@@ -108,28 +122,37 @@ class FusedAdam(OnePassOptimizer):
         device = params[0].device
         steps = address_table(tuple([self.state[param]["step"].data_ptr() for param in params]), device)
         corrections = torch.empty(len(params), 2, dtype=torch.float32, device=device)
-        logs = [math.log(beta) if beta and group["bias_correction"] else _LOG_OF_ZERO for beta in (beta1, beta2)]
+        logs = [
+            math.log(beta) if beta and group.get("bias_correction", True) else _LOG_OF_ZERO for beta in (beta1, beta2)
+        ]
         with on_device(device):
             kernels().advance_steps[(len(params),)](steps, corrections, skip, *logs, num_warps=1)
         numbers = (beta1, 1 - beta1, beta2, 1 - beta2, float(group["eps"]))
-        return "adamw" if group["adam_w_mode"] else "adam", numbers, corrections
+        return "adamw" if _decoupled(group) else "adam", numbers, corrections
 
     def _update(self, group: Group, state: dict[str, Tensor], weight: Tensor, grad: Tensor) -> None:
         (beta1, beta2), decay = group["betas"], group["weight_decay"]
-        if decay and not group["adam_w_mode"]:
+        if decay and not _decoupled(group):
             grad = grad.add(weight, alpha=decay)
-        step = state["step"].add_(1).double()
+        step = state["step"].add_(1).to(torch.float32 if weight.is_mps else torch.float64)  # MPS has no fp64
         mean = state["exp_avg"].mul_(beta1).add_(grad, alpha=1 - beta1)
         variance = state["exp_avg_sq"].mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
-        corrections = [(1 - beta**step).to(weight.dtype) if group["bias_correction"] else 1 for beta in (beta1, beta2)]
+        corrections = [
+            (1 - beta**step).to(weight.dtype) if group.get("bias_correction", True) else 1 for beta in (beta1, beta2)
+        ]
         direction = (mean / corrections[0]).div_((variance / corrections[1]).sqrt_().add_(group["eps"]))
-        if decay and group["adam_w_mode"]:
+        if decay and _decoupled(group):
             direction.add_(weight, alpha=decay)
         weight.sub_(direction.mul_(group["lr"]))
 
 
 _LOG_OF_ZERO = -1e4
 _TORCH_ONLY = ("amsgrad", "capturable", "decoupled_weight_decay", "differentiable", "foreach", "fused", "maximize")
+
+
+def _decoupled(group: Group) -> bool:
+    """The group may be one of torch's Adam or AdamW."""
+    return group["adam_w_mode"] if "adam_w_mode" in group else group["decoupled_weight_decay"]
 
 
 def _refuse_variants(group: Group) -> None:

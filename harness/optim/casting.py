@@ -1,12 +1,12 @@
 """Which parts of a model stay in fp32, and the casts at their edges."""
 
-from collections.abc import Callable, Iterable
+import copy
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from fnmatch import fnmatchcase
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 
 from harness.errors import unknown
@@ -18,8 +18,31 @@ RUNNING_NORMS = (
 NORMS = (*RUNNING_NORMS, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 
 
+def map_tensors(convert: Callable[[Tensor], Tensor], data: Any) -> Any:
+    """Keeps each container's class. Lightning's and torch's own walkers refuse or pass over frozen dataclasses."""
+    if isinstance(data, Tensor):
+        return convert(data)
+    if isinstance(data, tuple | list):
+        parts = [map_tensors(convert, part) for part in data]
+        return type(data)(*parts) if hasattr(data, "_fields") else type(data)(parts)
+    if isinstance(data, Mapping):
+        mapping = copy.copy(data) if isinstance(data, MutableMapping) and type(data) is not dict else {}
+        for key in data:
+            mapping[key] = map_tensors(convert, data[key])
+        return mapping
+    if dataclasses.is_dataclass(data) and not isinstance(data, type):
+        data = copy.copy(data)
+        for field in dataclasses.fields(data):
+            object.__setattr__(data, field.name, map_tensors(convert, getattr(data, field.name)))
+    return data
+
+
 def cast_floats(data: Any, dtype: torch.dtype) -> Any:
-    return apply_to_collection(data, Tensor, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
+    return map_tensors(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, data)
+
+
+def widen(data: Any) -> Any:
+    return map_tensors(lambda tensor: tensor.float() if tensor.dtype in (torch.half, torch.bfloat16) else tensor, data)
 
 
 def named_root(module: nn.Module) -> nn.Module:
@@ -27,17 +50,33 @@ def named_root(module: nn.Module) -> nn.Module:
     return getattr(module, "wrapped_network", module)
 
 
-def find_submodules(module: nn.Module, patterns: Iterable[str]) -> list[nn.Module]:
-    """The submodules with these names, which may hold `*`."""
-    named = {name: child for name, child in named_root(module).named_modules() if name}
+class Kept(NamedTuple):
+    """What `keep_fp32` names."""
+
+    modules: list[nn.Module]
+    tensors: list[Tensor]
+
+    def every_tensor(self) -> set[Tensor]:
+        return {*self.tensors, *(tensor for part in self.modules for tensor in (*part.parameters(), *part.buffers()))}
+
+
+def find_kept(module: nn.Module, patterns: Iterable[str]) -> Kept:
+    """The submodules, parameters and buffers with these names, which may hold `*`."""
+    root = named_root(module)
+    modules = {name: child for name, child in root.named_modules() if name}
+    tensors = dict([*root.named_parameters(remove_duplicate=False), *root.named_buffers(remove_duplicate=False)])
     found: dict[nn.Module, None] = {}
+    alone: list[Tensor] = []
     for pattern in patterns:
-        matches = [child for name, child in named.items() if fnmatchcase(name, pattern)]
-        if not matches:
-            raise unknown("submodule in keep_fp32", pattern, named)
+        matches = [child for name, child in modules.items() if fnmatchcase(name, pattern)]
+        named = [tensor for name, tensor in tensors.items() if fnmatchcase(name, pattern)]
+        if not matches and not named:
+            raise unknown("submodule, parameter or buffer in keep_fp32", pattern, [*modules, *tensors])
         # A list or dictionary of modules is never called itself.
         found.update((inner, None) for match in matches for inner in _callable_parts(match))
-    return list(found)
+        alone += named
+    inside = Kept(list(found), []).every_tensor()
+    return Kept(list(found), [tensor for tensor in alone if tensor not in inside])
 
 
 def _callable_parts(module: nn.Module) -> list[nn.Module]:
@@ -46,15 +85,20 @@ def _callable_parts(module: nn.Module) -> list[nn.Module]:
     return [module]
 
 
-def wrap_forward(module: nn.Module, wrapper: Callable[..., Any]) -> Callable[[], object]:
-    """Routes calls through `wrapper(forward, *args, **kwargs)`, and returns a function that undoes it."""
-    own = vars(module).get("forward")
-    module.forward = partial(wrapper, module.forward)
-    return partial(delattr, module, "forward") if own is None else partial(setattr, module, "forward", own)
+def cast_module(module: nn.Module, dtype: torch.dtype, spared: set[Tensor]) -> None:
+    """As `module.to(dtype)`, but for `spared`."""
+    for param in module.parameters():
+        if param.is_floating_point() and param not in spared:
+            param.grad = None
+            param.data = param.data.to(dtype)
+    for owner in module.modules():
+        for name, buffer in owner.named_buffers(recurse=False):
+            if buffer.is_floating_point() and buffer not in spared:
+                setattr(owner, name, buffer.to(dtype))
 
 
 def run_in_fp32(device_type: str, output: torch.dtype | None, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
     """Under autocast the result stays in fp32 (`output` is None), since it may be what fp16 cannot hold."""
     with torch.autocast(device_type, enabled=False):
-        result = forward(*cast_floats(args, torch.float32), **cast_floats(kwargs, torch.float32))
+        result = forward(*widen(args), **widen(kwargs))
     return result if output is None else cast_floats(result, output)

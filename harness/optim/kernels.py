@@ -70,6 +70,20 @@ def follow_weights(chunks, weights, masters, DTYPE: tl.constexpr, ALIGNED: tl.co
 
 
 @triton.jit
+def convert(
+    chunks, targets, sources, DTYPE: tl.constexpr, SOURCE: tl.constexpr, ALIGNED: tl.constexpr, BLOCK: tl.constexpr
+):
+    tensor, start, left = _locate(chunks)
+    target_at = _at(targets, tensor, start, DTYPE, ALIGNED, BLOCK)
+    source_at = _at(sources, tensor, start, SOURCE, ALIGNED, BLOCK)
+    if left >= BLOCK:
+        tl.store(target_at, tl.load(source_at).to(DTYPE))
+    else:
+        mask = tl.arange(0, BLOCK) < left
+        tl.store(target_at, tl.load(source_at, mask).to(DTYPE), mask)
+
+
+@triton.jit
 def keep_finite(chunks, tensors, backups, revert, DTYPE: tl.constexpr, ALIGNED: tl.constexpr, BLOCK: tl.constexpr):
     tensor, start, left = _locate(chunks)
     mask = tl.arange(0, BLOCK) < left
@@ -94,16 +108,18 @@ def advance_steps(steps, corrections, skip, LOG_BETA1: tl.float64, LOG_BETA2: tl
 
 
 @triton.jit
-def _read(weight_at, grad_at, master_at, mask, divisor, MASTERS: tl.constexpr, SHARED: tl.constexpr):
+def _read(
+    weight_at, grad_at, master_at, mask, divisor, MASTERS: tl.constexpr, FOLLOW: tl.constexpr, WRITE_BACK: tl.constexpr
+):
     """The fp32 weight and the unscaled gradient."""
     grad = tl.load(grad_at, mask).to(tl.float32)
     if divisor is not None:
         grad *= 1.0 / tl.load(divisor)
-        if SHARED:
+        if WRITE_BACK:
             tl.store(grad_at, grad.to(grad_at.dtype.element_ty), mask)
     if MASTERS:
         weight = tl.load(master_at, mask)
-        if SHARED:
+        if FOLLOW:
             weight = _followed(weight, tl.load(weight_at, mask))
     else:
         weight = tl.load(weight_at, mask).to(tl.float32)
@@ -144,10 +160,20 @@ def _sgd(weight, grad, velocity_at, mask, lr, decay, momentum, MOMENTUM: tl.cons
 
 @triton.jit
 def _update_chunk(
-    at, mask, lr, decay, numbers, corrections, divisor, RULE: tl.constexpr, MASTERS: tl.constexpr, SHARED: tl.constexpr
+    at,
+    mask,
+    lr,
+    decay,
+    numbers,
+    corrections,
+    divisor,
+    RULE: tl.constexpr,
+    MASTERS: tl.constexpr,
+    FOLLOW: tl.constexpr,
+    WRITE_BACK: tl.constexpr,
 ):
     weight_at, grad_at, master_at, first_at, second_at = at
-    weight, grad = _read(weight_at, grad_at, master_at, mask, divisor, MASTERS, SHARED)
+    weight, grad = _read(weight_at, grad_at, master_at, mask, divisor, MASTERS, FOLLOW, WRITE_BACK)
     if RULE == "adam" or RULE == "adamw":
         weight = _adam(weight, grad, first_at, second_at, mask, lr, decay, numbers, corrections, RULE == "adamw")
     else:
@@ -174,7 +200,8 @@ def update(
     DTYPE: tl.constexpr,
     GRAD_DTYPE: tl.constexpr,
     MASTERS: tl.constexpr,
-    SHARED: tl.constexpr,
+    FOLLOW: tl.constexpr,
+    WRITE_BACK: tl.constexpr,
     ALIGNED: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
@@ -195,6 +222,10 @@ def update(
         _at(seconds, tensor, start, tl.float32, ALIGNED, BLOCK),
     )
     if left >= BLOCK:
-        _update_chunk(at, tl.arange(0, BLOCK) < BLOCK, lr, decay, numbers, corrections, divisor, RULE, MASTERS, SHARED)
+        _update_chunk(
+            at, tl.arange(0, BLOCK) < BLOCK, lr, decay, numbers, corrections, divisor, RULE, MASTERS, FOLLOW, WRITE_BACK
+        )
     else:
-        _update_chunk(at, tl.arange(0, BLOCK) < left, lr, decay, numbers, corrections, divisor, RULE, MASTERS, SHARED)
+        _update_chunk(
+            at, tl.arange(0, BLOCK) < left, lr, decay, numbers, corrections, divisor, RULE, MASTERS, FOLLOW, WRITE_BACK
+        )

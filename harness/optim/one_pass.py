@@ -1,6 +1,6 @@
 """The base of optimizers that unscale, skip, update and write half weights in one pass over memory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from operator import attrgetter
 from typing import Any
 
@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from harness.internals.pytorch import SkipsByItself
-from harness.optim.masters import placed_like
-from harness.optim.passes import followed
+from harness.optim.passes import followed, placed_like
 from harness.optim.tables import Batch, Row, capturing, group_rows
 
 Group = dict[str, Any]
+Copies = Mapping[Tensor, Tensor]
 _FORM = attrgetter("dtype", "shape")
 
 
@@ -29,13 +29,11 @@ class OnePassOptimizer(SkipsByItself, Optimizer):
 
     def __init__(self, params: Any, defaults: Group) -> None:
         self.masters: dict[Tensor, Tensor] = {}
-        # Other code may read `.grad` or write the weights. Clearing this saves a write and a read per element.
-        self.shared = True
         self._batches: dict[int, tuple[list[Any], tuple[list[Batch], list[int]]]] = {}
         super().__init__(params, defaults)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "masters": self.masters, "shared": self.shared, "_batches": {}}
+        return {**super().__getstate__(), "masters": self.masters, "_batches": {}}
 
     def _moments(self, group: Group) -> tuple[str, ...]:
         raise NotImplementedError
@@ -64,52 +62,80 @@ class OnePassOptimizer(SkipsByItself, Optimizer):
         """Takes a step. As GradScaler arranges, it divides gradients by `grad_scale` and skips on `found_inf`."""
         with torch.enable_grad():
             loss = closure() if closure else None
-        divisor, skip = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
+        self.update(getattr(self, "grad_scale", None), getattr(self, "found_inf", None))
+        return loss
+
+    @torch.no_grad()
+    def update(
+        self, divisor: Tensor | None, skip: Tensor | None, write_back: bool = True, copies: Copies | None = None
+    ) -> None:
+        """The step itself.
+
+        Args:
+            divisor: Gradients are divided by it as they are read.
+            skip: Unless it is 0, nothing changes.
+            write_back: Leave the divided gradients in `.grad`.
+            copies: Half-precision copies of fp32 parameters, to be written in the same pass.
+        """
+        copies = copies or {}
         for number, group in enumerate(self.param_groups):
             params = [param for param in group["params"] if param.grad is not None]
             grads = [param.grad for param in params]
-            batches, rest = self._sorted(number, params, grads)
+            batches, rest = self._sorted(number, params, grads, copies)
             for batch in batches:
                 batch.addresses[1] = tuple(map(Tensor.data_ptr, map(grads.__getitem__, batch.members)))
-                self._launch(group, batch, params, _on(batch.device, divisor), _on(batch.device, skip))
+                scalars = _on(batch.device, divisor), _on(batch.device, skip)
+                self._launch(group, batch, params, *scalars, write_back)
             for param in map(params.__getitem__, rest):
-                self._run_in_torch(group, param, _on(param.device, divisor), _on(param.device, skip))
+                self._run_in_torch(group, param, _on(param.device, divisor), _on(param.device, skip), write_back)
+                if param in copies:
+                    copies[param].data.copy_(param)
             # Autograd cannot see a kernel's writes.
             torch.autograd.graph.increment_version(params)
-        return loss
 
-    def _sorted(self, number: int, params: list[Tensor], grads: list[Tensor]) -> tuple[list[Batch], list[int]]:
+    def _sorted(
+        self, number: int, params: list[Tensor], grads: list[Tensor], copies: Copies
+    ) -> tuple[list[Batch], list[int]]:
         """Sorting takes far longer than the update of a small tensor, so it is redone only when something moves."""
         group = self.param_groups[number]
 
         def signature() -> list[Any]:
             states = [tensor for state in map(self.state.__getitem__, params) for tensor in state.values()]
-            masters = [master for master in map(self.masters.get, params) if master is not None] if self.masters else []
-            addresses = map(Tensor.data_ptr, (*params, *states, *masters))
+            twins = [twin for known in (self.masters, copies) if known for twin in map(known.get, params)]
+            addresses = [tensor.data_ptr() for tensor in (*params, *states, *twins) if tensor is not None]
             return [self._moments(group), *addresses, *map(_FORM, grads), *map(Tensor.stride, grads)]
 
         if any(grad.is_sparse or grad.is_complex() for grad in grads):
             raise RuntimeError(f"{type(self).__name__} takes dense, real gradients only. Use a torch optimizer.")
         if number not in self._batches or self._batches[number][0] != signature():
-            sorted_rows = group_rows([self._row(group, *pair) for pair in zip(params, grads, strict=True)])
+            sorted_rows = group_rows([self._row(group, *pair, copies) for pair in zip(params, grads, strict=True)])
             self._batches[number] = (signature(), sorted_rows)
         return self._batches[number][1]
 
-    def _row(self, group: Group, param: Tensor, grad: Tensor) -> Row:
-        """The weight, its gradient, its moments, and its master if it has one."""
-        state, row = self._state_of(group, param), [param, grad]
+    def _row(self, group: Group, param: Tensor, grad: Tensor, copies: Copies) -> Row:
+        """The weight, its gradient and its moments. A half weight that has an fp32 twin is followed by that."""
+        state, row = self._state_of(group, param), [copies.get(param, param), grad]
         for name in self._moments(group):
             state[name] = placed_like(param, state[name])
             row.append(state[name])
         if param in self.masters:
             self.masters[param] = placed_like(param, self.masters[param])
             row.append(self.masters[param])
+        elif param in copies:
+            row.append(param)
         return row
 
     def _launch(
-        self, group: Group, batch: Batch, params: list[Tensor], divisor: Tensor | None, skip: Tensor | None
+        self,
+        group: Group,
+        batch: Batch,
+        params: list[Tensor],
+        divisor: Tensor | None,
+        skip: Tensor | None,
+        write_back: bool,
     ) -> None:
-        rule, numbers, corrections = self._kernel_arguments(group, [params[number] for number in batch.members], skip)
+        members = [params[number] for number in batch.members]
+        rule, numbers, corrections = self._kernel_arguments(group, members, skip)
         weights, grads, *state = batch.tables()
         has_masters = len(state) > len(self._moments(group))
         masters = state.pop() if has_masters else weights
@@ -123,10 +149,13 @@ class OnePassOptimizer(SkipsByItself, Optimizer):
             RULE=rule,
             GRAD_DTYPE=batch.dtypes[1],
             MASTERS=has_masters,
-            SHARED=self.shared,
+            FOLLOW=members[0] in self.masters,  # other code may have written the half weight
+            WRITE_BACK=write_back,
         )
 
-    def _run_in_torch(self, group: Group, param: Tensor, divisor: Tensor | None, skip: Tensor | None) -> None:
+    def _run_in_torch(
+        self, group: Group, param: Tensor, divisor: Tensor | None, skip: Tensor | None, write_back: bool
+    ) -> None:
         stored_grad = param.grad
         assert stored_grad is not None
         state, master = self.state[param], self.masters.get(param)
@@ -140,9 +169,9 @@ class OnePassOptimizer(SkipsByItself, Optimizer):
         grad = stored_grad.to(dtype)
         if divisor is not None:
             grad = grad * divisor.to(dtype).reciprocal()
-            if self.shared:
+            if write_back:
                 stored_grad.copy_(grad)
-        if master is not None and self.shared:
+        if master is not None:
             master.copy_(followed(master, param))
         weight = param.to(dtype) if master is None else master
         self._update(group, state, weight, grad)
@@ -174,7 +203,8 @@ class OnePassOptimizer(SkipsByItself, Optimizer):
 
     def _load_param(self, group: Group, param: Tensor, saved: dict[str, Any]) -> None:
         for name, tensor in (self._state_of(group, param) if saved else self.state.get(param, {})).items():
-            tensor.copy_(torch.as_tensor(0.0 if saved.get(name) is None else saved[name]))
+            value = torch.as_tensor(0.0 if saved.get(name) is None else saved[name])
+            tensor.copy_(value if tensor.ndim else value.squeeze())  # apex's capturable step count has the shape [1]
 
 
 def _on(device: torch.device, scalar: Tensor | None) -> Tensor | None:

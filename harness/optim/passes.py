@@ -8,6 +8,15 @@ from torch import Tensor
 from harness.optim.tables import group_rows
 
 
+def placed_like(param: Tensor, tensor: Tensor) -> Tensor:
+    """`tensor` on the device and in the memory order of `param`; itself if it already is."""
+    if tensor.stride() == param.stride() and tensor.device == param.device:
+        return tensor
+    placed = torch.empty_like(param, dtype=tensor.dtype)
+    # A parameter with gaps in memory has strides that no new tensor shares.
+    return tensor if placed.stride() == tensor.stride() and placed.device == tensor.device else placed.copy_(tensor)
+
+
 def total_norm(tensors: Iterable[Tensor], divisor: Tensor | None, device: torch.device) -> Tensor:
     """The fp32 L2 norm of `tensors / divisor`. It is finite only if every element is, so it is the overflow check."""
     rows = list(zip(tensors))
@@ -25,6 +34,15 @@ def total_norm(tensors: Iterable[Tensor], divisor: Tensor | None, device: torch.
 
 def _norm(tensor: Tensor) -> Tensor:
     return torch.linalg.vector_norm(tensor, dtype=torch.promote_types(tensor.dtype, torch.float32)).float()
+
+
+def convert(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Copies between dtypes, unseen by autograd."""
+    batches, rest = group_rows(rows := list(zip(targets, sources, strict=True)))
+    for batch in batches:
+        batch.launch("convert", *batch.tables(), SOURCE=batch.dtypes[1])
+    for target, source in map(rows.__getitem__, rest):
+        target.data.copy_(source.data)
 
 
 def followed(master: Tensor, weight: Tensor) -> Tensor:

@@ -1,231 +1,271 @@
-"""The one update rule: unscale, check, clip, step, copy back, adjust the scale. It decides on the device."""
+"""The one update rule: unscale, check, clip, step, adjust the scale. It decides on the device."""
 
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from harness.internals.pytorch import copy_each, count_as_stepped, multiply_each, stored_values, unscale_each
-from harness.optim.casting import RUNNING_NORMS
-from harness.optim.masters import Masters
-from harness.optim.one_pass import OnePassOptimizer, parameters_of
-from harness.optim.passes import keep_finite, total_norm
-from harness.optim.scaler import LossScaler
+from harness.internals.pytorch import count_as_stepped, multiply_each, zero_each
+from harness.optim.counters import Counters, not_finite
+from harness.optim.gradients import Gradients, gradients_of
+from harness.optim.one_pass import Copies, parameters_of
+from harness.optim.passes import total_norm
+from harness.optim.statistics import RunningStatistics
 from harness.optim.stepping import Stepper
 
-
-class Reading(NamedTuple):
-    """The rule's counters, as of the last step."""
-
-    loss_scale: float | None
-    skipped_steps: int
-    skips_in_a_row: int
-    bad_losses_in_a_row: int
-    grad_norm: float
+# Runs device work, or replays it if work of this name was captured under the same key.
+Launcher = Callable[[str, Callable[[], Hashable], Callable[[], None]], None]
 
 
-@dataclass
-class _Check:
-    norm: Tensor
-    overflow: Tensor
-    divisor: Tensor | None
+def _launch_eagerly(name: str, key: Callable[[], Hashable], work: Callable[[], None]) -> None:
+    work()
+
+
+def _narrower_than_weight(param: Tensor) -> bool:
+    return param.grad is not None and param.grad.itemsize < param.itemsize
+
+
+class _Overflow(Exception):
+    """Stops an optimizer's step from inside its closure."""
 
 
 class UpdateRule:
-    """Serves automatic and manual optimization, eager and graphed, and plain loops.
+    """Serves automatic and manual optimization, eager and replayed steps, and plain loops.
 
-    Outside `backward`, every `.grad` holds true values, in fp32 where the weight has a master. The exception is a
-    `private` rule, for a model that no other code looks at: gradients stay scaled and narrow, and the optimizer's
-    kernel unscales and clips them as it reads them.
+    After a `watched` backward pass, every `.grad` holds true values. Otherwise gradients stay scaled and perhaps narrow
+    until something needs them so, and the one-pass kernel unscales and clips them as it reads them.
     """
 
     def __init__(
         self,
         module: nn.Module,
-        optimizers: Sequence[Optimizer],
-        scaler: LossScaler,
-        masters: Masters | None,
-        *,
-        private: bool = False,
-        accumulate_in_fp32: bool = False,
+        optimizers: Callable[[], Sequence[Optimizer]],
+        counters: Counters,
+        is_narrow: Callable[[Tensor], bool] = _narrower_than_weight,
     ) -> None:
-        self.module, self.scaler, self.masters = module, scaler, masters
-        self.device = device = scaler.clean_steps.device
-        self.private = private and all(isinstance(optimizer, OnePassOptimizer) for optimizer in optimizers)
-        # Cleared to measure or inspect the forward and backward passes alone.
-        self.updates = True
-        # While this is a list, updates are put in it instead of being run.
-        self.postponed: list[Callable[[], None]] | None = None
-        sparse = any(getattr(part, "sparse", False) is True for part in module.modules())
-        self.steppers = {optimizer: Stepper(optimizer, device, sparse) for optimizer in optimizers}
-        self._params: list[Tensor] = list(module.parameters())
-        self._half = masters.weights if masters else {}
-        for param in self._half:
-            param.grad_dtype = torch.float32 if accumulate_in_fp32 else None
-        for optimizer in optimizers:
-            if isinstance(optimizer, OnePassOptimizer):
-                optimizer.shared = not self.private
-                optimizer.masters = self._half or optimizer.masters
-            elif masters:
-                masters.adopt(optimizer)
-        self._norms = [part for part in module.modules() if isinstance(part, RUNNING_NORMS)]
-        self._backups = [tensor.clone() for tensor in self._running_statistics()]
-        zeros = partial(torch.zeros, (), dtype=torch.float32, device=device)
-        self._skipped, self._bad_losses, self._ignored = zeros(), zeros(), zeros()
-        # Noted after each backward pass, because the user's own clipping may then turn infinities into numbers.
-        self._overflowed = {optimizer: zeros() for optimizer in optimizers}
-        self._streaks = {optimizer: zeros() for optimizer in optimizers}
-        self._grad_norms = {optimizer: zeros() for optimizer in optimizers}
-        self._checks: dict[Optimizer, _Check] = {}
+        self.module, self.counters, self.scaler, self.device = module, counters, counters.scaler, counters.device
+        self._optimizers, self._steppers = optimizers, dict[Optimizer, Stepper]()
+        self._sparse = any(getattr(part, "sparse", False) is True for part in module.modules())
+        self._gradients = Gradients(module, optimizers, counters, is_narrow)
+        self.statistics = RunningStatistics(module)
+        self._loss = counters.zero()
+        self._measured: set[Optimizer] = set()
+        self._limits: dict[Optimizer, float] = {}
+        self._launch: Launcher = _launch_eagerly
+        self._updating, self._stepping = True, False
+        self._epilogues: list[Callable[[Tensor], None]] = []
 
-    def backward(self, loss: Tensor, run: Callable[[Tensor], object]) -> None:
+    def stepper(self, optimizer: Optimizer) -> Stepper:
+        if optimizer not in self._steppers:
+            self._steppers[optimizer] = Stepper(optimizer, self.device, self._sparse, self.before_raw_step)
+        return self._steppers[optimizer]
+
+    @property
+    def steppers(self) -> list[Stepper]:
+        return [self.stepper(optimizer) for optimizer in self._optimizers()]
+
+    @contextmanager
+    def launched_by(self, launcher: Launcher) -> Iterator[None]:
+        previous, self._launch = self._launch, launcher
+        try:
+            yield
+        finally:
+            self._launch = previous
+
+    @contextmanager
+    def without_updates(self) -> Iterator[None]:
+        """For measuring or inspecting the forward and backward passes alone."""
+        previous, self._updating = self._updating, False
+        try:
+            yield
+        finally:
+            self._updating = previous
+
+    @contextmanager
+    def followed_by(self, epilogue: Callable[[Tensor], None]) -> Iterator[None]:
+        """Has `epilogue(overflow)` end every update. It is replayed with it, so it may only launch device work."""
+        self._epilogues.append(epilogue)
+        try:
+            yield
+        finally:
+            self._epilogues.remove(epilogue)
+
+    def backward(self, loss: Tensor, run: Callable[[Tensor], object], watched: bool = True) -> None:
         """Has `run` backpropagate the scaled loss. A loss that is not finite leaves no trace in running statistics."""
-        self._checks.clear()
-        if not self.private:
-            self._rescale()
+        self._measured.clear()
+        self._limits.clear()
+        self._gradients.prepare()
         run(self.scaler.scaled(loss))
-        if not self.private:
-            self._unscale()
+        if watched:
+            self._gradients.reveal()
         with torch.no_grad():
-            bad = _not_finite(loss if loss.ndim == 0 else loss.sum())
-            torch.addcmul(bad, self._bad_losses, bad, out=self._bad_losses)
-            keep_finite(self._running_statistics(), self._backups, bad)
+            self._loss.copy_(loss if loss.ndim == 0 else loss.sum())
+            addresses = self.statistics.addresses()
+            self._launch("loss check", lambda: addresses, self._check_loss)
+
+    def _check_loss(self) -> None:
+        bad = not_finite(self._loss)
+        self.counters.count_loss(bad)
+        self.statistics.settle(bad)
 
     @torch.no_grad()
-    def clip_by_norm(self, optimizer: Optimizer, limit: float) -> Tensor:
-        """Returns the norm from before clipping."""
-        again = optimizer in self._checks
-        check = self._check(optimizer)
-        norm = total_norm(_gradients(optimizer), check.divisor, self.device) if again else check.norm
-        factor = (limit / (norm + 1e-6)).clamp(max=1.0)
-        if self.private:
-            check.divisor = factor.reciprocal() if check.divisor is None else check.divisor / factor
-        elif gradients := _gradients(optimizer):
-            multiply_each(gradients, factor)
-        return norm
+    def clip_by_norm(self, optimizer: Optimizer, limit: float) -> None:
+        if self._gradients.raw and self.stepper(optimizer).route == "one pass":
+            self._limits[optimizer] = min(limit, self._limits.get(optimizer, limit))
+            return
+        self._gradients.reveal()
+        gradients, again = gradients_of(parameters_of(optimizer)), optimizer in self._measured
+        norm = total_norm(gradients, None, self.device) if again else self._measure(optimizer)
+        if self.device.type == "cpu":  # to the last bit as stock Lightning does
+            nn.utils.clip_grad_norm_(parameters_of(optimizer), limit)
+        elif gradients:
+            multiply_each(gradients, _clip_factor(norm, limit))
 
     @torch.no_grad()
     def clip_by_value(self, optimizer: Optimizer, limit: float) -> None:
-        assert not self.private, "scaled gradients cannot be clamped"
-        self._check(optimizer)
+        self._gradients.reveal()
+        self._measure(optimizer)
         nn.utils.clip_grad_value_(parameters_of(optimizer), limit)
 
     @torch.no_grad()
-    def step(self, optimizer: Optimizer, **arguments: Any) -> None:
-        check = self._check(optimizer)
-        del self._checks[optimizer]
-        if not self.private and self.scaler.scale is not None:
-            check.overflow = torch.maximum(check.overflow, self._overflowed[optimizer])
-        self._skipped += check.overflow
-        torch.addcmul(check.overflow, self._streaks[optimizer], check.overflow, out=self._streaks[optimizer])
-        if self.postponed is None:
-            self._update(optimizer, check, arguments)
-        else:
-            self.postponed.append(partial(self._update, optimizer, check, arguments))
+    def step(
+        self, optimizer: Optimizer, write_back: bool = True, copies: Copies | None = None, **arguments: Any
+    ) -> None:
+        """Steps on the gradients that are there.
 
-    def _update(self, optimizer: Optimizer, check: _Check, arguments: dict[str, Any]) -> None:
-        if self.updates:
-            standing_in = self.masters and not isinstance(optimizer, OnePassOptimizer)
-            if standing_in:
-                self._widen()  # for a gradient that did not come through `backward`
-            with self.masters.standing_in(optimizer) if self.masters and standing_in else nullcontext():
-                self.steppers[optimizer].step(check.overflow, check.divisor, **arguments)
-        else:
+        Args:
+            write_back: Leave true values in `.grad`, for code that looks after the step.
+            copies: Half-precision copies of the weights, to be kept current.
+        """
+        stepper = self.stepper(optimizer)
+        route = stepper.route
+        if route != "one pass":
+            self._gradients.reveal()
+        limit = self._limits.pop(optimizer, None)
+        update = partial(self._update, stepper, route, limit, write_back, copies or {}, arguments)
+        if route == "one pass":
+            state = (self._gradients.raw, optimizer in self._measured, self.key())
+            self._launch("update", partial(self._key, stepper, (*state, limit, write_back, bool(copies))), update)
             count_as_stepped(optimizer)
-        self.scaler.adjust(check.overflow)
+            torch.autograd.graph.increment_version(parameters_of(optimizer))
+        else:
+            update()
+        self._measured.discard(optimizer)
+        self._gradients.raw = False
 
-    def _check(self, optimizer: Optimizer) -> _Check:
-        if optimizer not in self._checks:
-            divisor = self.scaler.scale if self.private else None
-            norm = total_norm(_gradients(optimizer), divisor, self.device)
-            self._grad_norms[optimizer].copy_(norm)
-            self._checks[optimizer] = _Check(norm, _not_finite(norm), divisor)
-        return self._checks[optimizer]
+    def key(self) -> Hashable:
+        """What a graph of an update freezes of the rule itself."""
+        return self._updating, *self._epilogues
 
-    def _with_gradients(self) -> dict[Optimizer | None, list[Tensor]]:
-        """Each parameter that has a gradient, once, under its first optimizer."""
-        seen: set[int] = set()
-        found: dict[Optimizer | None, list[Tensor]] = {}
-        for owner in (*self.steppers, None):
-            params = parameters_of(owner) if owner else self._params
-            found[owner] = [param for param in params if param.grad is not None and id(param) not in seen]
-            seen.update(map(id, found[owner]))
-        return found
+    def _key(self, stepper: Stepper, state: tuple) -> Hashable:
+        stepper.publish_learning_rates()
+        return id(stepper), state, stepper.settings(), stepper.addresses()
+
+    def _update(
+        self,
+        stepper: Stepper,
+        route: str,
+        limit: float | None,
+        write_back: bool,
+        copies: Copies,
+        arguments: dict[str, Any],
+    ) -> None:
+        optimizer = stepper.optimizer
+        overflow = self._overflow(optimizer)
+        divisor = self.scaler.scale if self._gradients.raw else None
+        if limit is not None:
+            factor = _clip_factor(self.counters.norms[optimizer], limit)
+            divisor = factor.reciprocal() if divisor is None else divisor / factor
+        with self._own_step():
+            if not self._updating:
+                count_as_stepped(optimizer)
+            elif route == "one pass":
+                stepper.step_in_one_pass(overflow, divisor, write_back, copies)
+            elif route == "fused":
+                stepper.step_fused(overflow)
+            else:
+                stepper.step_on_host(overflow, **arguments)
+        self._settle(optimizer, overflow)
+
+    def step_with_closure(self, optimizer: Optimizer, closure: Callable[[], Any], **arguments: Any) -> None:
+        """For an optimizer that runs forward and backward itself, when and as often as it likes."""
+        overflows: list[Tensor] = []
+
+        def checked() -> Any:
+            loss = closure()
+            with torch.no_grad():
+                self._gradients.reveal()
+                overflows.append(self._overflow(optimizer))
+            if not self._updating or (len(overflows) == 1 and overflows[0].item()):
+                raise _Overflow
+            if self.scaler.scale is not None and overflows[-1].item():  # too late to stop: the weights have moved
+                zero_each(gradients_of(parameters_of(optimizer)))
+            return loss
+
+        try:
+            with self._own_step():
+                optimizer.step(closure=checked, **arguments)
+        except _Overflow:
+            count_as_stepped(optimizer)
+        if overflows:
+            self._settle(optimizer, torch.stack(overflows).max())
+        self._measured.discard(optimizer)
 
     @torch.no_grad()
-    def _rescale(self) -> None:
-        """Brings gradients from an earlier backward pass into the form that the next one adds to."""
-        if self.scaler.scale is None and not self._half:
-            return
-        params = [param for owned in self._with_gradients().values() for param in owned]
-        if params and self.scaler.scale is not None:
-            multiply_each([stored_values(_grad(param)) for param in params], self.scaler.scale)
-        for param in params:
-            if param in self._half:
-                param.grad = _grad(param).to(param.grad_dtype or param.dtype)
+    def before_raw_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        """A step hook, for an optimizer that the user's code steps directly. Without gradients, it does nothing."""
+        if not self._stepping:
+            overflow = self._overflow(optimizer)
+            if not self._updating or overflow.item():
+                for param in parameters_of(optimizer):
+                    param.grad = None
+            self._settle(optimizer, overflow)
+            self._measured.discard(optimizer)
 
     @torch.no_grad()
-    def _unscale(self) -> None:
-        self._widen()
-        if self.scaler.scale is not None:
-            inverse = self.scaler.scale.reciprocal()
-            for owner, params in self._with_gradients().items():
-                flag = self._overflowed[owner].zero_() if owner else self._ignored
-                unscale_each([stored_values(_grad(param)) for param in params], flag, inverse)
+    def blank_overflows(self) -> None:
+        """Zeroes gradients that overflowed, for code that may apply them without `step`. It waits for the device."""
+        for optimizer in (*self._optimizers(), None):
+            if self._gradients.overflowed[optimizer].item():
+                zero_each(gradients_of(parameters_of(optimizer) if optimizer else self._gradients.unowned()))
 
-    def _widen(self) -> None:
-        narrow = {param: param.grad for param in self._half if param.grad is not None and param.grad.itemsize == 2}
-        for param, grad in narrow.items():
-            param.grad = grad.float() if grad.is_sparse else torch.empty_like(grad, dtype=torch.float32)
-        if dense := [param for param, grad in narrow.items() if not grad.is_sparse]:
-            copy_each([_grad(param) for param in dense], [narrow[param] for param in dense])
+    @contextmanager
+    def _own_step(self) -> Iterator[None]:
+        previous, self._stepping = self._stepping, True
+        try:
+            yield
+        finally:
+            self._stepping = previous
 
-    def _running_statistics(self) -> list[Tensor]:
-        pairs = ((norm.running_mean, norm.running_var) for norm in self._norms)
-        return [tensor for pair in pairs for tensor in pair if tensor is not None]
+    def _measure(self, optimizer: Optimizer, final: bool = False) -> Tensor:
+        """The true norm of the gradients, from before any clipping."""
+        norm = self.counters.norms[optimizer]
+        if optimizer not in self._measured:
+            divisor = self.scaler.scale if self._gradients.raw else None
+            norm.copy_(total_norm(gradients_of(parameters_of(optimizer)), divisor, self.device))
+        if not final:
+            self._measured.add(optimizer)
+        return norm
 
-    def read(self) -> Reading:
-        """Waits for the device."""
-        count = len(self.steppers)
-        scale = self._skipped if self.scaler.scale is None else self.scaler.scale
-        values = [scale, self._skipped, self._bad_losses, *self._streaks.values(), *self._grad_norms.values()]
-        scale_value, skipped, bad_losses, *rest = torch.stack(values).tolist()
-        return Reading(
-            loss_scale=None if self.scaler.scale is None else scale_value,
-            skipped_steps=int(skipped),
-            skips_in_a_row=int(max(rest[:count], default=0)),
-            bad_losses_in_a_row=int(bad_losses),
-            grad_norm=sum(norm * norm for norm in rest[count:]) ** 0.5,
-        )
+    def _overflow(self, optimizer: Optimizer) -> Tensor:
+        overflow = not_finite(self._measure(optimizer, final=True))
+        noted = not self._gradients.raw and self.scaler.scale is not None
+        return torch.maximum(overflow, self._gradients.overflowed[optimizer]) if noted else overflow
 
-    def bookkeeping(self) -> list[Tensor]:
-        """The rule's own tensors that a step changes."""
-        scale = [] if self.scaler.scale is None else [self.scaler.scale]
-        counters = [self._skipped, self._bad_losses, *self._overflowed.values(), *self._streaks.values()]
-        return [*scale, self.scaler.clean_steps, *counters, *self._backups]
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"scaler": self.scaler.state_dict(), "skipped_steps": int(self._skipped.item())}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.scaler.load_state_dict(state["scaler"])
-        self._skipped.fill_(state["skipped_steps"])
+    def _settle(self, optimizer: Optimizer, overflow: Tensor) -> None:
+        self.counters.count_step(optimizer, overflow)
+        if self._gradients.raw or self.scaler.scale is None:
+            self.scaler.adjust(overflow)
+        else:
+            self.scaler.adjust(overflow, halved=self._gradients.overflowed[optimizer])
+            self._gradients.overflowed[optimizer].zero_()
+        for epilogue in self._epilogues if self._updating else ():
+            epilogue(overflow)
 
 
-def _not_finite(scalar: Tensor) -> Tensor:
-    """1.0 or 0.0, in two launches where `isfinite` and a cast take six."""
-    return (scalar * 0).nan_to_num_(nan=1.0).float()
-
-
-def _grad(param: Tensor) -> Tensor:
-    assert param.grad is not None
-    return param.grad
-
-
-def _gradients(optimizer: Optimizer) -> list[Tensor]:
-    return [stored_values(param.grad) for param in parameters_of(optimizer) if param.grad is not None]
+def _clip_factor(norm: Tensor, limit: float) -> Tensor:
+    return (limit / (norm + 1e-6)).clamp(max=1.0)

@@ -1,48 +1,111 @@
-"""Stepping any optimizer so that an overflow changes nothing, without waiting for the device where that is possible."""
+"""The ways to step an optimizer so that an overflow changes nothing, without waiting for the device where possible."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from operator import attrgetter
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.optim import SGD, Adam, AdamW, Optimizer
+from torch.optim import LBFGS, Optimizer
 
-from harness.internals.pytorch import count_as_stepped, skips_by_itself
-from harness.optim.one_pass import OnePassOptimizer, parameters_of
+from harness.internals.pytorch import count_as_stepped, step_hooks
+from harness.optim import stock
+from harness.optim.adam import FusedAdam
+from harness.optim.one_pass import Copies, OnePassOptimizer, parameters_of
 from harness.optim.tables import capturing
+
+# Our kernel; torch's fused one, which also skips on the device; or the optimizer's own step, after a wait.
+Route = Literal["one pass", "fused", "host"]
+_DTYPE = attrgetter("dtype")
 
 
 class Stepper:
-    """Steps one optimizer. On CUDA, torch's SGD, Adam and AdamW run their fused kernels, which can skip on device."""
+    """Steps one optimizer.
 
-    def __init__(self, optimizer: Optimizer, device: torch.device, sparse: bool) -> None:
-        self.optimizer = optimizer
-        self.device = device
-        self.torch_fused = device.type == "cuda" and not sparse and _can_fuse(optimizer)
-        self.decides_on_device = self.torch_fused or (skips_by_itself(optimizer) and not _dampened(optimizer))
+    Args:
+        own_hook: A step hook that does not count as the user's.
+    """
+
+    def __init__(self, optimizer: Optimizer, device: torch.device, sparse: bool, own_hook: Callable) -> None:
+        self.optimizer, self.device, self.sparse, self._own_hook = optimizer, device, sparse, own_hook
+        # torch's optimizers but LBFGS call a closure once, before anything else. So do ours.
+        step = type(optimizer).step
+        known = step is OnePassOptimizer.step or step.__module__.startswith("torch.optim.")
+        self.calls_closure_first = known and not isinstance(optimizer, LBFGS)
+        self._engine: OnePassOptimizer | None = None
+        self._layout: list[Any] = []
+        self._route: Route = "host"
         self._device_lrs: list[Tensor] = []
         self._published: list[float | None] = []
 
     @property
-    def description(self) -> str:
-        return type(self.optimizer).__name__ + ("(fused=True)" if self.torch_fused else "")
-
-    def step(self, overflow: Tensor, divisor: Tensor | None, **arguments: Any) -> None:
+    def route(self) -> Route:
+        """Asked on every step, since groups, state and hooks come and go."""
         optimizer = self.optimizer
-        if self.torch_fused:
-            _fuse(optimizer)
-        if isinstance(optimizer, OnePassOptimizer) or (self.decides_on_device and self.device.type != "cpu"):
-            vars(optimizer).update(found_inf=overflow, grad_scale=divisor)
-            try:
-                with self._capturable():
-                    optimizer.step(**arguments)
-            finally:
-                del vars(optimizer)["found_inf"], vars(optimizer)["grad_scale"]
-        elif overflow.item():
-            count_as_stepped(optimizer)
+        hooked = any(hook != self._own_hook for hook in step_hooks(optimizer))
+        layout = [hooked, *((id(group), len(group["params"])) for group in optimizer.param_groups)]
+        if layout != self._layout:
+            self._layout, self._route = layout, self._choose(hooked)
+        return self._route
+
+    def _choose(self, hooked: bool) -> Route:
+        optimizer = self.optimizer
+        if isinstance(optimizer, OnePassOptimizer):
+            self._engine = optimizer
+            return "host" if hooked or not self.calls_closure_first else "one pass"
+        if self.sparse or not stock.can_fuse(optimizer):
+            return "host"
+        self._engine = None if hooked else self._engine or stock.engine_for(optimizer)
+        return "one pass" if self._engine and stock.suits_engine(optimizer) else "fused"
+
+    @property
+    def description(self) -> str:
+        how = "" if isinstance(self.optimizer, OnePassOptimizer) else self.route
+        return type(self.optimizer).__name__ + {"one pass": "(one pass)", "fused": "(fused=True)"}.get(how, "")
+
+    def step_in_one_pass(self, overflow: Tensor, divisor: Tensor | None, write_back: bool, copies: Copies) -> None:
+        engine = self._engine
+        assert engine is not None
+        engine.param_groups, engine.state = self.optimizer.param_groups, self.optimizer.state
+        with self._capturable():
+            engine.update(divisor, overflow, write_back, copies)
+
+    def step_fused(self, overflow: Tensor) -> None:
+        optimizer = self.optimizer
+        stock.fuse(optimizer)
+        vars(optimizer).update(found_inf=overflow, grad_scale=None)
+        try:
+            with self._capturable():
+                optimizer.step()
+        finally:
+            del vars(optimizer)["found_inf"], vars(optimizer)["grad_scale"]
+
+    def step_on_host(self, overflow: Tensor, **arguments: Any) -> None:
+        if overflow.item():
+            count_as_stepped(self.optimizer)
         else:
-            optimizer.step(**arguments)
+            self.optimizer.step(**arguments)
+
+    def settings(self) -> Hashable:
+        """What a graph of the step freezes. The learning rates are not among it."""
+        return tuple(
+            (key, _frozen(value))
+            for group in self.optimizer.param_groups
+            for key, value in group.items()
+            if (key in self.optimizer.defaults and key != "lr") or (key == "lr" and _on_gpu(value))
+        )
+
+    def addresses(self) -> Hashable:
+        """Where everything that the step reads and writes now is."""
+        groups = [
+            [param for param in group["params"] if param.grad is not None] for group in self.optimizer.param_groups
+        ]
+        params = [param for group in groups for param in group]
+        grads = [param.grad for param in params]
+        states = [value for state in self.optimizer.state.values() for value in state.values() if value is not None]
+        places = map(Tensor.data_ptr, (*params, *grads, *states))
+        return (*map(len, groups), *places, *map(_DTYPE, grads), *map(Tensor.stride, grads))
 
     def publish_learning_rates(self) -> None:
         """Copies changed rates to where a graph reads them. Schedulers keep working on plain numbers."""
@@ -63,7 +126,7 @@ class Stepper:
         before: list[dict[str, Any]] = [
             {key: group[key] for key in ("lr", "capturable") if key in group} for group in groups
         ]
-        for group, lr in zip(groups, self._device_lrs, strict=True):
+        for group, lr in zip(groups, self._device_lrs, strict=False):
             group["lr"] = group["lr"] if _on_gpu(group["lr"]) else lr
             if "capturable" in group:
                 group["capturable"] = True
@@ -73,38 +136,23 @@ class Stepper:
             for group, values in zip(groups, before, strict=True):
                 group.update(values)
 
+    def release(self) -> None:
+        """Leaves a stock optimizer's step counts where torch keeps them."""
+        if isinstance(self._engine, FusedAdam) and self._engine is not self.optimizer:
+            for group in self.optimizer.param_groups:
+                for state in filter(None, map(self.optimizer.state.get, group["params"])):
+                    state["step"] = state["step"] if group["fused"] or group["capturable"] else state["step"].cpu()
+
+    @property
+    def parameters(self) -> list[Tensor]:
+        return parameters_of(self.optimizer)
+
 
 def _on_gpu(value: object) -> bool:
     return isinstance(value, Tensor) and value.is_cuda
 
 
-def _dampened(optimizer: Optimizer) -> bool:
-    """Dampened SGD treats its first step specially, so it cannot start from a zero velocity."""
-    return any(group.get("dampening") for group in optimizer.param_groups)
-
-
-def _can_fuse(optimizer: Optimizer) -> bool:
-    if type(optimizer) not in (SGD, Adam, AdamW) or _dampened(optimizer):
-        return False
-    declined = any(
-        group["fused"] is False or group["foreach"] or group["differentiable"] for group in optimizer.param_groups
-    )
-    return not declined and all(param.is_floating_point() and param.is_cuda for param in parameters_of(optimizer))
-
-
-def _fuse(optimizer: Optimizer) -> None:
-    """Repeated on every step, because loading state or adding a group undoes it."""
-    for group in optimizer.param_groups:
-        group["fused"] = True
-        for param in group["params"]:
-            if param.grad is None:
-                continue
-            state = optimizer.state[param]
-            if group.get("momentum") and state.get("momentum_buffer") is None:
-                # torch leaves it uninitialised when the first step overflows.
-                state["momentum_buffer"] = torch.zeros_like(param)
-            for key, value in state.items():
-                if not value.is_cuda:
-                    state[key] = value.to(param.device)
-                elif value.ndim > 1 and value.stride() != param.stride():
-                    state[key] = torch.empty_like(param).copy_(value)
+def _frozen(value: Any) -> Hashable:
+    if isinstance(value, Tensor):
+        return value.data_ptr() if value.is_cuda else float(value)
+    return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value

@@ -25,7 +25,9 @@ from tests.helpers import ROOT, flat, relative_error
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 shapes = st.one_of(st.lists(st.integers(1, 5), max_size=4), st.sampled_from([[2048], [2049], [3, 1500], [0]]))
-tensors = st.lists(st.tuples(shapes, st.sampled_from(DTYPES), st.booleans(), st.booleans()), min_size=1, max_size=4)
+# The interpreter truncates to bf16, where hardware rounds.
+dtypes = st.sampled_from(DTYPES[:2] if INTERPRETED else DTYPES)
+tensors = st.lists(st.tuples(shapes, dtypes, st.booleans(), st.booleans()), min_size=1, max_size=4)
 few = settings(max_examples=12, suppress_health_check=[HealthCheck.function_scoped_fixture])
 
 
@@ -67,7 +69,6 @@ def test_kernel_adam_matches_float64(device, specs, decoupled, capturable):
     ours = FusedAdam(
         params, 0.01, eps=0.01, adam_w_mode=decoupled, weight_decay=0.1, capturable=capturable, master_weights=True
     )
-    ours.shared = not INTERPRETED  # the interpreter truncates to bf16, where hardware rounds
     reference = (torch.optim.AdamW if decoupled else torch.optim.Adam)(twins, 0.01, eps=0.01, weight_decay=0.1)
     follow_reference(ours, reference, params, twins)
     assert_same_updates(ours, params, twins, starts)
@@ -83,7 +84,6 @@ def test_kernel_sgd_matches_float64(device, specs, rule):
     twins = [nn.Parameter(start.clone()) for start in starts]
     ours = FusedSGD(params, 0.1, rule[0], 0.01, rule[1])
     ours.masters = {param: param.detach().float() for param in params if param.itemsize == 2}
-    ours.shared = False
     reference = torch.optim.SGD(twins, 0.1, rule[0], weight_decay=0.01, nesterov=rule[1])
     follow_reference(ours, reference, params, twins)
     assert_same_updates(ours, params, twins, starts)
@@ -132,7 +132,7 @@ def test_kernel_without_bias_correction(device):
 
 @pytest.mark.skipif(not find_spec("triton") or INTERPRETED, reason="needs Triton")
 def test_kernels_under_the_interpreter():
-    files = [str(ROOT / "tests" / name) for name in ("test_fused_optimizers.py", "test_batches.py")]
+    files = [str(ROOT / "tests" / name) for name in ("optim/test_fused_optimizers.py", "data/test_batches.py")]
     command = [
         sys.executable,
         "-m",

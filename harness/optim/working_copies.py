@@ -1,0 +1,56 @@
+"""Half-precision copies of a module's fp32 weights, which stand in during traced forward and backward passes."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from harness.optim.passes import convert
+
+
+class WorkingCopies:
+    """The module keeps its fp32 parameters, so whatever reads or writes them between steps needs no special case.
+
+    A write through `.data` leaves no sign, so copies are made anew, in one launch, each time that they are used.
+    """
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+        self.of: dict[Tensor, Tensor] = {}
+        self._kept_current = False
+
+    def __call__(self, params: Sequence[Tensor]) -> list[Tensor]:
+        """The copies, up to date."""
+        new = [param for param in params if not _mirrors(self.of.get(param), param)]
+        with torch.inference_mode(False):
+            self.of.update({param: torch.empty_like(param.detach(), dtype=self.dtype) for param in new})
+        stale = new if self._kept_current else params
+        convert([self.of[param] for param in stale], stale)
+        return [self.of[param] for param in params]
+
+    def refresh(self) -> None:
+        self(list(self.of))
+
+    @contextmanager
+    def kept_current(self) -> Iterator[None]:
+        """For steps in which only the update writes the weights, and writes the copies with them."""
+        self._kept_current = True
+        try:
+            yield
+        finally:
+            self._kept_current = False
+
+    @property
+    def written_by_update(self) -> dict[Tensor, Tensor]:
+        return self.of if self._kept_current else {}
+
+    @staticmethod
+    def widened(gradients: Sequence[Tensor]) -> list[Tensor]:
+        wide = [torch.empty_like(gradient, dtype=torch.float32) for gradient in gradients]
+        convert(wide, gradients)
+        return wide
+
+
+def _mirrors(copy: Tensor | None, param: Tensor) -> bool:
+    return copy is not None and copy.shape == param.shape and copy.device == param.device
