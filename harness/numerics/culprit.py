@@ -23,14 +23,14 @@ def first_bad_weight(rule: UpdateRule) -> str | None:
 class _Sighting(NamedTuple):
     layer: str
     role: str
-    address: int
+    shape: tuple[int, ...]
     previous_layer: str
 
 
 def find_culprit(trainer: Trainer, rule: UpdateRule, batch: Any) -> tuple[int, str]:
     """Returns how early in the step the fault arises, and a sentence about it."""
     bad_input = not all(tensor.isfinite().all() for tensor in floats(batch))
-    reading = rule.read()
+    reading = rule.counters.read()
     sightings = _sightings(trainer, rule, batch)
     forward = [each for each in sightings if not each.role.endswith("grad")]
     backward = [each for each in sightings if each.role.endswith("grad")]
@@ -48,7 +48,7 @@ def find_culprit(trainer: Trainer, rule: UpdateRule, batch: Any) -> tuple[int, s
     if backward:
         first, second = backward[0], backward[1] if len(backward) > 1 else backward[0]
         # A gradient that reaches one layer is seen again as that of the next layer's input, which produced it.
-        if first.role == "activation_grad" and (second.role, second.address) == ("input_grad", first.address):
+        if first.role == "activation_grad" and second[1:] == ("input_grad", first.shape, first.layer):
             first = second
         if first.role == "activation_grad":
             return 3, f"It starts in the backward pass, in the gradient that reaches {_named(rule, first)}."
@@ -61,24 +61,22 @@ def find_culprit(trainer: Trainer, rule: UpdateRule, batch: Any) -> tuple[int, s
 def _sightings(trainer: Trainer, rule: UpdateRule, batch: Any) -> list[_Sighting]:
     """Repeats the step without its update, and lists the tensors that are not finite, in the order they arise."""
     sightings: list[_Sighting] = []
-    previous = ""
+    previous, feeders = "", dict[str, str]()
 
     def observe(layer: str, role: str, tensor: Tensor) -> None:
         nonlocal previous
         # Attention masks hold minus infinity on purpose.
         bad = tensor.isnan().any() or tensor.isposinf().any() if role == "input" else not tensor.isfinite().all()
+        if role == "input":
+            feeders[layer] = previous
         if bad:
-            sightings.append(_Sighting(layer, role, tensor.data_ptr(), previous))
+            sightings.append(_Sighting(layer, role, tensor.shape, feeders.get(layer, "")))
         if role == "activation":
             previous = layer
 
-    rule.updates = False
-    bookkeeping = [(tensor, tensor.clone()) for tensor in rule.bookkeeping()]
     rule.module.zero_grad()
-    with tapped(rule.module, observe):
+    with rule.without_updates(), rule.counters.preserved(), tapped(rule.module, observe):
         repeat_step(trainer, batch)
-    for tensor, value in bookkeeping:
-        tensor.copy_(value)
     return sightings
 
 

@@ -11,7 +11,6 @@ from harness.errors import require
 from harness.numerics.ranges import Range
 from harness.numerics.tap import layers, tapped
 from harness.optim.scaler import FIRST_SCALE
-from harness.plugins.precision import ModePrecision
 
 GRADIENTS = ("activation_grad", "input_grad", "weight_grad")
 _FIRST_EXPONENT = int(FIRST_SCALE).bit_length() - 1
@@ -30,8 +29,7 @@ class Survey(Callback):
         self._taps = ExitStack()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        assert isinstance(trainer.precision_plugin, ModePrecision)
-        trainer.precision_plugin.rule.updates = False
+        self._taps.enter_context(trainer.precision_plugin.rule.without_updates())  # type: ignore[attr-defined]
         self.layers = layers(pl_module)
         self._taps.enter_context(tapped(pl_module, self._observe))
 

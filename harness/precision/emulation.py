@@ -1,14 +1,16 @@
 """Half precision on a CPU, most of which have no fast fp16 or bf16 kernels."""
 
-from collections.abc import Callable
+import re
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from harness.internals.pytorch import TorchDispatchMode
+from harness.internals.pytorch import TorchDispatchMode, is_mutating
+from harness.optim.casting import cast_floats, widen
 
-_HALVES = (torch.float16, torch.bfloat16)
+_HALVES = {torch.float16, torch.bfloat16}
+_MISSING = re.compile("not implemented for '(Half|BFloat16)'")
 # Under inference mode the composite operations, such as conv2d and linear, arrive whole.
 _NAMES = (
     "convolution convolution_backward conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d "
@@ -25,13 +27,22 @@ class EmulatedHalf(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
-        if func.overloadpacket in _PRODUCTS and not kwargs.keys() & {"out", "out_dtype"}:
-            dtypes = {argument.dtype for argument in args if isinstance(argument, Tensor)}
-            if len(dtypes) == 1 and (half := dtypes.pop()) in _HALVES:
-                result = func(*_each(args, Tensor.float), **kwargs)
-                return result.to(half) if isinstance(result, Tensor) else _each(result, lambda part: part.to(half))
-        return func(*args, **kwargs)
+        if func.overloadpacket in _PRODUCTS and not kwargs.keys() & {"out", "out_dtype"} and _half_of(args):
+            return _in_fp32(func, args, kwargs)
+        try:
+            return func(*args, **kwargs)
+        except RuntimeError as error:  # a kernel that only a GPU has
+            if not _MISSING.search(str(error)) or not _half_of(args) or is_mutating(func):
+                raise
+        return _in_fp32(func, args, kwargs)
 
 
-def _each(values: tuple, convert: Callable[[Tensor], Tensor]) -> tuple:
-    return tuple(convert(value) if isinstance(value, Tensor) else value for value in values)
+def _half_of(args: tuple) -> torch.dtype | None:
+    dtypes = {argument.dtype for argument in args if isinstance(argument, Tensor) and argument.is_floating_point()}
+    return next(iter(dtypes)) if len(dtypes) == 1 and dtypes <= _HALVES else None
+
+
+def _in_fp32(func: Any, args: tuple, kwargs: dict) -> Any:
+    half = _half_of(args)
+    assert half is not None
+    return cast_floats(func(*widen(args), **kwargs), half)

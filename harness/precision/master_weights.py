@@ -1,6 +1,7 @@
 """Master weights for a plain PyTorch loop."""
 
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -10,17 +11,19 @@ from torch.optim import LBFGS, Optimizer
 
 from harness.errors import require
 from harness.files import check_format
-from harness.optim.casting import NORMS, cast_floats, find_submodules, run_in_fp32, wrap_forward
-from harness.optim.masters import narrow
+from harness.internals.patching import wrap
+from harness.optim.casting import NORMS, Kept, find_kept, run_in_fp32, widen
+from harness.optim.counters import Counters
+from harness.optim.masters import Masters
+from harness.optim.one_pass import OnePassOptimizer, parameters_of
 from harness.optim.rule import UpdateRule
-from harness.optim.scaler import LossScaler
 from harness.precision.modes import read_loss_scale
 
 FORMAT = 1
 
 
 class MasterWeights:
-    """Casts a model to half precision in place, and has its optimizer update fp32 masters.
+    """Casts the weights that an optimizer trains to half precision in place, and has it update fp32 masters.
 
     Call `backward(loss)` instead of `loss.backward()`. Afterwards every `.grad` is unscaled and fp32.
     Build schedulers on the optimizer itself, before or after wrapping it.
@@ -30,7 +33,7 @@ class MasterWeights:
         optimizer: An optimizer over the model's parameters.
         dtype: `torch.float16` or `torch.bfloat16`.
         loss_scale: "dynamic" or a number. By default dynamic for fp16, and none for bf16.
-        keep_fp32: Names of submodules to leave in fp32, as normalisation layers are.
+        keep_fp32: Names of submodules or parameters to leave in fp32, as normalisation layers and buffers are.
     """
 
     def __init__(
@@ -46,14 +49,25 @@ class MasterWeights:
         if loss_scale is None and dtype == torch.float16:
             loss_scale = "dynamic"
         device = next(model.parameters()).device
-        scaler = LossScaler(None if loss_scale is None else read_loss_scale(loss_scale), device)
-        kept = find_submodules(model, keep_fp32)
-        self.optimizer = optimizer
-        self._masters = narrow(model, dtype, [*kept, *(part for part in model.modules() if isinstance(part, NORMS))])
-        for part in kept:
-            wrap_forward(part, partial(run_in_fp32, device.type, None))
-        wrap_forward(model, partial(_run_in_half, device.type, dtype))
-        self._rule = UpdateRule(model, [optimizer], scaler, self._masters)
+        self._counters = Counters(None if loss_scale is None else read_loss_scale(loss_scale), device)
+        kept = find_kept(model, keep_fp32)
+        norms = [part for part in model.modules() if isinstance(part, NORMS) or hasattr(part, "running_mean")]
+        spared, trained = Kept([*kept.modules, *norms], kept.tensors).every_tensor(), set(parameters_of(optimizer))
+        for name, param in model.named_parameters():
+            require(
+                not nn.parameter.is_lazy(param), f"{name} is lazy. Run the model once before changing its precision."
+            )
+        narrowed = [param for param in model.parameters() if param in trained and param not in spared]
+        self.model, self.optimizer = model, optimizer
+        self._masters = Masters([param for param in narrowed if param.is_floating_point()], dtype)
+        if isinstance(optimizer, OnePassOptimizer):
+            optimizer.masters = self._masters.weights
+        else:
+            self._masters.adopt(optimizer)
+        for part in kept.modules:
+            wrap(part, "forward", partial(run_in_fp32, device.type, None))
+        wrap(model, "forward", partial(_run_in_half, device.type, dtype))
+        self._rule = UpdateRule(model, partial(list, [optimizer]), self._counters, partial(_is_narrow, self._masters))
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
@@ -62,12 +76,12 @@ class MasterWeights:
     @property
     def loss_scale(self) -> float:
         """Reading it waits for the device."""
-        return self._rule.read().loss_scale or 1.0
+        return self._counters.read().loss_scale or 1.0
 
     @property
     def skipped_steps(self) -> int:
         """Reading it waits for the device."""
-        return self._rule.read().skipped_steps
+        return self._counters.read().skipped_steps
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.optimizer.zero_grad(set_to_none)
@@ -76,33 +90,46 @@ class MasterWeights:
         """Adds the gradients of `loss` to those already there."""
         self._rule.backward(loss, lambda scaled: scaled.backward(**arguments))
 
-    def step(self) -> None:
-        """Updates masters and weights, unless a gradient overflowed, and adjusts the scale."""
-        self._rule.step(self.optimizer)
+    def step(self, closure: Callable[[], Any] | None = None) -> None:
+        """Updates masters and weights, unless a gradient overflowed, and adjusts the scale.
+
+        Args:
+            closure: For an optimizer that needs one. It calls this object's `zero_grad` and `backward`.
+        """
+        with nullcontext() if isinstance(self.optimizer, OnePassOptimizer) else self._masters.standing_in():
+            if closure:
+                self._rule.step_with_closure(self.optimizer, closure)
+            else:
+                self._rule.step(self.optimizer)
 
     def model_state_dict(self) -> dict[str, Any]:
         """The model's `state_dict` in full precision, as a plain fp32 model loads it."""
-        return {**self._masters.module.state_dict(), **self._masters.full_precision()}
+        return {**self.model.state_dict(), **self._masters.full_precision(self.model)}
 
     def state_dict(self) -> dict[str, Any]:
         """The optimizer's state, the masters and the loss scale."""
         return {
             "format": FORMAT,
             "optimizer": self.optimizer.state_dict(),
-            "masters": self._masters.full_precision(),
-            **self._rule.state_dict(),
+            "masters": self._masters.full_precision(self.model),
+            **self._counters.state_dict(),
         }
 
     @torch.no_grad()
     def load_state_dict(self, state: dict[str, Any]) -> None:
         check_format("This MasterWeights state", state.get("format"), FORMAT)
         self.optimizer.load_state_dict(state["optimizer"])
-        self._rule.load_state_dict(state)
-        for name, tensor in self._masters.module.state_dict(keep_vars=True).items():
-            if isinstance(tensor, Tensor) and tensor in self._masters.weights:
-                tensor.copy_(self._masters.weights[tensor].copy_(state["masters"][name]))
+        self._counters.load_state_dict(state)
+        for name, tensor in self.model.state_dict(keep_vars=True).items():
+            if name in state["masters"]:
+                tensor.copy_(self._masters.weights.get(tensor, tensor).copy_(state["masters"][name]))
+
+
+def _is_narrow(masters: Masters, param: Tensor) -> bool:
+    return param in masters.weights and param.grad is not None and param.grad.itemsize == 2
 
 
 def _run_in_half(device_type: str, dtype: torch.dtype, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
+    """Autocast narrows what the layers take. Inputs are left alone, since they may be targets or positions."""
     with torch.autocast(device_type, dtype, cache_enabled=False):
-        return cast_floats(forward(*cast_floats(args, dtype), **cast_floats(kwargs, dtype)), torch.float32)
+        return widen(forward(*args, **kwargs))

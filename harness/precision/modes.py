@@ -24,7 +24,7 @@ class Mode:
 
     @property
     def autocast(self) -> bool:
-        return self.masters or self.weights != self.compute
+        return self.weights != self.compute
 
     @property
     def default_scale(self) -> LossScale:
@@ -36,8 +36,15 @@ MODES = (
     Mode("64", ("64-true",), "float64", "float64", False, "fp64 throughout"),
     Mode("16-mixed", ("16", "O1"), "float32", "float16", False, "fp32 weights, fp16 arithmetic, loss scaling"),
     Mode("bf16-mixed", ("bf16",), "float32", "bfloat16", False, "fp32 weights, bf16 arithmetic"),
-    Mode("16-master", ("O2",), "float16", "float16", True, "fp16 weights with fp32 masters, loss scaling"),
-    Mode("bf16-master", (), "bfloat16", "bfloat16", True, "bf16 weights with fp32 masters"),
+    Mode(
+        "16-master",
+        ("O2",),
+        "float32",
+        "float16",
+        True,
+        "fp32 masters, fp16 working weights and gradients, loss scaling",
+    ),
+    Mode("bf16-master", (), "float32", "bfloat16", True, "fp32 masters, bf16 working weights and gradients"),
     Mode("16-true", ("O3",), "float16", "float16", False, "fp16 throughout"),
     Mode("bf16-true", (), "bfloat16", "bfloat16", False, "bf16 throughout"),
 )

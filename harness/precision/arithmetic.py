@@ -1,0 +1,100 @@
+"""What a mode changes about a module and its forward pass."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
+
+import torch
+from torch import nn
+from torchmetrics import Metric
+
+from harness.internals.patching import wrap
+from harness.internals.trainer import declare_dtype
+from harness.optim.casting import cast_module, find_kept, run_in_fp32
+from harness.precision.autocast import apply_rules
+from harness.precision.emulation import EmulatedHalf
+from harness.precision.modes import Mode
+
+
+class Arithmetic:
+    """The mixed and master modes leave the module's own tensors in fp32. The true modes and 64 convert them."""
+
+    def __init__(self, mode: Mode, device_type: str) -> None:
+        self.mode, self.device_type = mode, device_type
+        self._weights, self._compute = getattr(torch, mode.weights), getattr(torch, mode.compute)
+        self._autocast = mode.autocast
+        self._emulating = False
+
+    @contextmanager
+    def applied_to(self, module: nn.Module, keep_fp32: Sequence[str]) -> Iterator[None]:
+        kept, mode = find_kept(module, keep_fp32), self.mode
+        with ExitStack() as undo:
+            if self._weights != torch.float32:
+                cast_module(module, self._weights, kept.every_tensor())
+                declare_dtype(module, self._weights)
+                if keep_fp32:  # without the casts at their edges, the parts would not fit together
+                    undo.callback(module.float)
+            if mode.half:
+                # An fp32 tensor among half ones widens what it touches, and autocast narrows that again.
+                self._autocast = mode.autocast or bool(kept.tensors)
+                if self._autocast:
+                    undo.callback(apply_rules(self.device_type, spare_constants=mode.masters))
+                in_fp32 = partial(run_in_fp32, self.device_type)
+                for part in kept.modules:
+                    undo.callback(wrap(part, "forward", partial(in_fp32, None if mode.autocast else self._weights)))
+                for metric in (part for part in module.modules() if isinstance(part, Metric)):
+                    for method in ("update", "compute"):
+                        undo.callback(wrap(metric, method, torch.compiler.disable(self._run_metric)))
+                # The inference shortcut of torch's transformer layers ignores CPU autocast and our wrappers.
+                undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+                torch.backends.mha.set_fastpath_enabled(False)
+            yield
+
+    def _run_metric(self, *args: object, **kwargs: object) -> object:
+        with _default_dtype(torch.float32):
+            return run_in_fp32(self.device_type, None, *args, **kwargs)  # type: ignore[arg-type]
+
+    @contextmanager
+    def forward(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if self._autocast:
+                stack.enter_context(torch.autocast(self.device_type, self._compute, cache_enabled=False))
+            if self._weights != torch.float32:
+                stack.enter_context(_default_dtype(self._weights))
+            stack.enter_context(self._emulation())
+            yield
+
+    @contextmanager
+    def outside_forward(self) -> Iterator[None]:
+        """For backward and step, which manual optimization calls from within the forward context."""
+        with ExitStack() as stack:
+            if self._autocast and torch.is_autocast_enabled(self.device_type):
+                stack.enter_context(torch.autocast(self.device_type, enabled=False))
+            if self._weights != torch.float32:
+                stack.enter_context(_default_dtype(torch.float32))
+            stack.enter_context(self._emulation())
+            yield
+
+    def _emulation(self) -> AbstractContextManager:
+        return (
+            self._emulated() if self.mode.half and self.device_type == "cpu" and not self._emulating else nullcontext()
+        )
+
+    @contextmanager
+    def _emulated(self) -> Iterator[None]:
+        self._emulating = True
+        try:
+            with EmulatedHalf():
+                yield
+        finally:
+            self._emulating = False
+
+
+@contextmanager
+def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    previous = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(previous)
