@@ -1,1 +1,1 @@
-"""Graph replay and compilation."""
+"""Capturing and guarding any callable. Nothing here knows of the Trainer."""

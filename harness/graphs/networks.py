@@ -1,0 +1,84 @@
+"""Putting a traced call in front of each network in a module."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from torch import nn
+from torchmetrics import Metric
+
+from harness.graphs.settings import Settings
+from harness.graphs.traced import Gate, TracedCall
+from harness.internals.dynamo import CALL_SEAM, is_compiled, plain_call
+from harness.internals.patching import override
+
+# A single layer is quicker to launch than to replay, so it counts only where a module has little else.
+_FEW_LAYERS = 3
+
+
+class Networks:
+    """Until `close`, the module's networks and the given methods of it may be replayed, inside `replaying` only."""
+
+    def __init__(
+        self, module: nn.Module, methods: dict[str, Callable], settings: Settings, with_parts: bool = True
+    ) -> None:
+        self.module, self.gate = module, Gate()
+        self._methods = [
+            TracedCall(name, module, name, method, settings, self.gate) for name, method in methods.items()
+        ]
+        parts = dict(_networks(module, "")) if with_parts else {}
+        self._parts = [
+            TracedCall(name, part, CALL_SEAM, plain_call(part), settings, self.gate) for part, name in parts.items()
+        ]
+        self._undos = [override(call.owner, CALL_SEAM, call) for call in self._parts]
+        self.calls = [*self._methods, *self._parts]
+
+    @contextmanager
+    def replaying(self, training: bool) -> Iterator[None]:
+        # Methods are replaced for the step only, since a copy of the module would take them along.
+        undos = [
+            override(self.module, call.attribute, call)
+            for call in self._methods
+            if training or call.attribute == "forward"
+        ]
+        outer, self.gate.thread, self.gate.training = self.gate.thread, threading.get_ident(), training
+        try:
+            yield
+        finally:
+            self.gate.thread = outer
+            for undo in undos:
+                undo()
+
+    def release(self) -> None:
+        for call in self.calls:
+            call.release()
+
+    def close(self) -> None:
+        for undo in self._undos:
+            undo()
+        for call in self.calls:
+            call.close()
+        for param in self.module.parameters():
+            if param.grad is not None and param.grad.dtype != param.dtype:
+                param.grad = param.grad.to(param.dtype)
+            if not nn.parameter.is_lazy(param) and param.grad_dtype is None:
+                param.grad_dtype = param.dtype
+
+
+def holds_compiled(module: nn.Module) -> bool:
+    """What the user compiled is left as it is, and so cannot be part of a trace."""
+    return any(map(is_compiled, module.modules()))
+
+
+def _networks(module: nn.Module, path: str) -> Iterator[tuple[nn.Module, str]]:
+    few = (
+        not path
+        and sum(next(part.parameters(recurse=False), None) is not None for part in module.modules()) <= _FEW_LAYERS
+    )
+    for name, child in module.named_children():
+        if isinstance(child, Metric) or is_compiled(child) or next(child.parameters(), None) is None:
+            continue
+        single = next(child.children(), None) is None and type(child).__module__.startswith("torch.")
+        if (few or not single) and not holds_compiled(child):
+            yield child, path + name
+        yield from _networks(child, f"{path}{name}.")

@@ -1,0 +1,122 @@
+"""What a traced graph does, read from its operations."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.utils._pytree import tree_leaves
+
+from harness.graphs.obstacles import WAITS, NotReplayable, source_of
+from harness.internals.dynamo import example, is_argument
+
+# Autocast narrows every floating operand of these.
+PRODUCTS = {"addmm", "linear", "matmul", "multi_head_attention_forward"}
+CONVOLUTIONS = {f"conv{kind}{dimensions}d" for kind in ("", "_transpose") for dimensions in (1, 2, 3)}
+_FROM_LISTS = {"tensor", "as_tensor", "new_tensor"}
+_RANDOM = (
+    "rand",
+    "bernoulli",
+    "normal",
+    "uniform",
+    "multinomial",
+    "dropout",
+    "exponential",
+    "poisson",
+    "sample",
+    "gamma",
+)
+
+
+def name_of(node: fx.Node) -> str:
+    return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
+
+
+def placeholders(graph: fx.Graph) -> list[fx.Node]:
+    return list(graph.find_nodes(op="placeholder"))
+
+
+def results(graph: fx.Graph) -> list[fx.Node]:
+    return list(graph.output_node().args[0])  # type: ignore[arg-type]
+
+
+def tensors_of(node: fx.Node) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(example(node)) if isinstance(leaf, Tensor)]
+
+
+def state_inputs(graph: fx.Graph, inputs: list[Any]) -> list[int]:
+    """Parameters, buffers and other tensors that outlive a call, and so can be read where they are."""
+    pairs = enumerate(zip(placeholders(graph), inputs, strict=True))
+    return [index for index, (node, value) in pairs if isinstance(value, nn.Parameter) or not is_argument(node)]
+
+
+def narrowed_weights(graph: fx.Graph, inputs: list[Any], dtype: torch.dtype) -> list[int]:
+    """The parameters whose one use is to be narrowed by autocast. A half copy of those gives the same result."""
+
+    def narrows(user: fx.Node) -> bool:
+        return name_of(user) in PRODUCTS | CONVOLUTIONS and tensors_of(user)[0].dtype == dtype
+
+    return [
+        index
+        for index, (node, value) in enumerate(zip(placeholders(graph), inputs, strict=True))
+        if isinstance(value, nn.Parameter) and value.dtype == torch.float32 and len(node.users) == 1
+        if narrows(next(iter(node.users)))
+    ]
+
+
+def check_replayable(graph: fx.Graph, inputs: list[Any], device: torch.device, taps_activations: bool) -> None:
+    """Raises if a replay would freeze something that changes from call to call."""
+    for node, value in zip(placeholders(graph), inputs, strict=True):
+        plain = type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided and not value.is_nested
+        if not plain or value.device != device or "random_value" in str(node.target):
+            source = next(filter(None, map(source_of, node.users)), None)
+            raise NotReplayable("it takes a value from the host on each call, or a tensor that is not dense", source)
+    for node in graph.nodes:
+        values = tree_leaves(example(node))
+        sizes = [size for tensor in tensors_of(node) for size in tensor.shape]
+        if any(isinstance(each, torch.SymInt | torch.SymFloat | torch.SymBool) for each in (*values, *sizes)):
+            raise NotReplayable(WAITS, source_of(node))
+        if _on_host(node, device):
+            if not all(_on_host(source, device) for source in node.all_input_nodes if tensors_of(source)):
+                raise NotReplayable(WAITS, source_of(node))
+            if any(word in name_of(node) for word in _RANDOM):
+                raise NotReplayable("it draws random numbers on the CPU", source_of(node))
+        if "checkpoint" in name_of(node):
+            raise NotReplayable("it recomputes its activations to save memory", source_of(node))
+    if taps_activations and (inner := _inner_result(graph)):
+        raise NotReplayable("it hands out an activation whose gradient the module may ask for", source_of(inner))
+
+
+def _on_host(node: fx.Node, device: torch.device) -> bool:
+    return any(tensor.device != device for tensor in tensors_of(node))
+
+
+def _inner_result(graph: fx.Graph) -> fx.Node | None:
+    """A result from which another is computed. After a replay, autograd would not know that."""
+    wanted = {node for node in results(graph) if any(tensor.requires_grad for tensor in tensors_of(node))}
+    upstream: set[fx.Node] = set()
+    for node in reversed(graph.nodes):
+        if node in wanted or node in upstream:
+            upstream.update(node.all_input_nodes)
+    return next(iter(wanted & upstream), None)
+
+
+def keep_uploads(graph: fx.Graph, device: torch.device) -> None:
+    """Has each constant that the graph copies from the host be copied once, as a capture cannot."""
+    for node in graph.nodes:
+        sources = [source for source in node.all_input_nodes if tensors_of(source)]
+        moves = name_of(node) in ("to", "cuda", "type_as") and _on_host(sources[0], device)
+        if (moves or (name_of(node) in _FROM_LISTS and not sources)) and not _on_host(node, device):
+            method = node.target if callable(node.target) else getattr(Tensor, node.target)
+            node.op, node.target = "call_function", _once(method)
+
+
+def _once(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    kept: list[Tensor] = []
+
+    def upload(*args: Any, **kwargs: Any) -> Tensor:
+        if not kept:
+            kept.append(function(*args, **kwargs))
+        return kept[0].clone()
+
+    return upload

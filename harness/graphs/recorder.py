@@ -1,0 +1,118 @@
+"""Recording a function's kernels as a CUDA graph. It is all that the rest of `graphs` knows of CUDA."""
+
+import gc
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from harness.internals.autograd import leave_pool, own_blas_scratch
+
+Result = TypeVar("Result")
+Replay = Callable[[], None]
+
+
+class Recorder:
+    """Captures on a stream of its own. Replays run on the caller's."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self._stream = device, torch.cuda.Stream(device)
+        self._eager_bytes = 0
+
+    def new_pool(self) -> Any:
+        """Memory for graphs that never overlap in time. An empty graph keeps it valid while others come and go."""
+        handle = torch.cuda.graph_pool_handle()
+        return handle, self._capture(lambda: None, handle)[0]
+
+    def capture(self, work: Callable[[], Result], pool: Any) -> tuple[Replay, Result]:
+        """Runs `work`'s Python once. Nothing happens on the device until a replay, whether or not it succeeds."""
+        with own_blas_scratch():
+            graph, result = self._capture(work, pool[0])
+        return graph.replay, result
+
+    def _capture(self, work: Callable[[], Result], handle: Any) -> tuple[torch.cuda.CUDAGraph, Result]:
+        graph, caller = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self.device)
+        self._stream.wait_stream(caller)
+        with torch.cuda.stream(self._stream), _collection_paused():
+            with torch.inference_mode(False):  # the generator keeps the tensors that this makes
+                graph.capture_begin(
+                    handle, capture_error_mode="thread_local"
+                )  # a loader's threads may go on using CUDA
+            try:
+                with _waits_forbidden():
+                    result = work()
+            except BaseException:
+                with suppress(RuntimeError):
+                    self._end(graph, handle)
+                raise
+            self._end(graph, handle)
+        caller.wait_stream(self._stream)
+        return graph, result
+
+    def _end(self, graph: torch.cuda.CUDAGraph, handle: Any) -> None:
+        with warnings.catch_warnings(action="ignore"), torch.inference_mode(False):  # that a graph is empty
+            try:
+                graph.capture_end()
+            except RuntimeError:
+                leave_pool(self.device, handle)
+                # Only a capture that ends well takes the random generator out of its capturing state.
+                blank = torch.cuda.CUDAGraph()
+                blank.capture_begin(capture_error_mode="thread_local")
+                blank.capture_end()
+                raise
+
+    @contextmanager
+    def leaving_room(self) -> Iterator[None]:
+        """Raises OutOfMemoryError if, after the captures made meanwhile, an eager step would no longer fit."""
+        cached = torch.cuda.memory_reserved(self.device)
+        torch.cuda.empty_cache()  # a graph has its own pool, so the eager steps' blocks would only sit beside it
+        self._eager_bytes = max(self._eager_bytes, cached - torch.cuda.memory_reserved(self.device))
+        yield
+        free, total = torch.cuda.mem_get_info(self.device)
+        allowed = total * torch.cuda.get_per_process_memory_fraction(self.device)
+        if min(free, allowed - torch.cuda.memory_reserved(self.device)) < self._eager_bytes:
+            raise torch.OutOfMemoryError("The graphs would leave no room for an eager step.")
+
+    def give_back_memory(self) -> None:
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    def is_capturing(self) -> bool:
+        return torch.cuda.is_current_stream_capturing()
+
+    def random_state(self) -> Tensor:
+        return torch.cuda.default_generators[self.device.index].get_state()
+
+    def set_random_state(self, state: Tensor) -> None:
+        torch.cuda.default_generators[self.device.index].set_state(state)
+
+
+def recorder_for(device: torch.device) -> Recorder | None:
+    return Recorder(device) if device.type == "cuda" else None
+
+
+@contextmanager
+def _collection_paused() -> Iterator[None]:
+    """Freeing an old graph would spoil a capture."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
+
+
+@contextmanager
+def _waits_forbidden() -> Iterator[None]:
+    """A wait then fails in Python, at its line, before it can spoil the capture."""
+    previous = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(previous)

@@ -1,0 +1,50 @@
+"""What the owner of some networks tells the graphs about them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from harness.graphs.recorder import Recorder
+
+
+class Copies(Protocol):
+    """Half-precision stand-ins for fp32 weights."""
+
+    dtype: torch.dtype
+
+    def __call__(self, params: Sequence[Tensor]) -> list[Tensor]: ...
+
+    def widened(self, gradients: Sequence[Tensor]) -> list[Tensor]: ...
+
+
+@dataclass
+class Settings:
+    """
+    Attributes:
+        recorder: None traces and compiles, but captures nothing.
+        compile: Whether the stage now running is to be compiled.
+        channels_last: Run half-precision convolutions channels-last, inside the graph only.
+        copies: Stand in for the weights that autocast would narrow.
+        narrow_gradients: Whether the stand-ins' gradients may now be left in half precision.
+        assign_gradients: Nothing, such as DDP, listens to autograd's accumulation, so `.grad` may be set directly.
+        taps_activations: The user's code may ask for gradients at a network's intermediate results.
+        eager: Trace at the first chance, whatever that costs.
+        before_warm_up: Called before a traced graph first runs.
+        on_trouble: Is told of each part that gives up, and why.
+    """
+
+    device: torch.device
+    recorder: Recorder | None
+    compile: Callable[[], bool] = bool
+    channels_last: bool = False
+    copies: Copies | None = None
+    narrow_gradients: Callable[[], bool] = bool
+    assign_gradients: bool = True
+    taps_activations: bool = False
+    eager: bool = False
+    before_warm_up: Callable[[], None] = lambda: None
+    on_trouble: Callable[[str, BaseException], None] = lambda part, error: None
+    compiled: dict[str, Callable[..., Any]] = field(default_factory=dict)
