@@ -11,8 +11,10 @@ if TYPE_CHECKING:
     from harness.modules.manual import ManualModule
     from harness.optim.adam import FusedAdam
     from harness.precision.master_weights import MasterWeights
+    from harness.study.api import compare
+    from harness.trainer import Trainer
 
-__all__ = ["Classifier", "FusedAdam", "ManualModule", "MasterWeights"]
+__all__ = ["Classifier", "FusedAdam", "ManualModule", "MasterWeights", "Trainer", "compare"]
 __version__ = "0.1.0"
 
 _HOMES = {
@@ -20,6 +22,8 @@ _HOMES = {
     "FusedAdam": "harness.optim.adam",
     "ManualModule": "harness.modules.manual",
     "MasterWeights": "harness.precision.master_weights",
+    "Trainer": "harness.trainer",
+    "compare": "harness.study.api",
 }
 
 

@@ -1,6 +1,6 @@
 """Manual optimization that honours the Trainer's settings."""
 
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -8,7 +8,7 @@ from lightning.pytorch.strategies import ParallelStrategy
 from torch import Tensor
 
 from harness.errors import require
-from harness.internals.trainer import accumulating, keep_trainer_duties
+from harness.internals.trainer import accumulating, keep_trainer_duties, skips_backward
 
 
 class ManualModule(LightningModule):
@@ -35,6 +35,8 @@ class ManualModule(LightningModule):
         if self.automatic_optimization:
             return loss
         trainer, optimizer = self.trainer, self.optimizers()
+        if skips_backward(trainer):
+            return loss
         assert not isinstance(optimizer, list)
         if batch_idx % trainer.accumulate_grad_batches == 0:
             optimizer.zero_grad()
@@ -51,14 +53,28 @@ class ManualModule(LightningModule):
     def configure_callbacks(self) -> list[Callback]:
         if not self.manual or self.trainer.state.fn != "fit":
             return []
-        # Next, Lightning would refuse a manual module's clipping and accumulation, and drop its schedulers' monitors.
+        # Until training begins, Lightning and its callbacks would refuse a manual module's clipping and accumulation.
         self.automatic_optimization = True
         return [_SwitchToManual()]
 
 
 class _SwitchToManual(Callback):
+    def __init__(self) -> None:
+        self._undo = ExitStack()
+
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
-        if getattr(module, "manual", False):
-            require(len(trainer.optimizers) == 1, "A ManualModule takes exactly one optimizer.")
+        require(
+            len(trainer.optimizers) == 1 or not getattr(module, "manual", False),
+            "A ManualModule takes exactly one optimizer.",
+        )
+
+    def on_train_batch_start(self, trainer: Trainer, module: LightningModule, *_: Any) -> None:
+        if module.automatic_optimization and getattr(module, "manual", False):
             module.automatic_optimization = False
-            keep_trainer_duties(trainer)
+            self._undo.callback(keep_trainer_duties(trainer))
+
+    def teardown(self, trainer: Trainer, module: LightningModule, *_: Any, **__: Any) -> None:
+        self._undo.close()
+        module.automatic_optimization = module.automatic_optimization and not getattr(module, "manual", False)
+
+    on_exception = teardown

@@ -6,10 +6,10 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from harness.callbacks import cadence
-from harness.errors import Diverged
+from harness.errors import Diverged, either, setting
 from harness.notices import notice
 from harness.numerics.culprit import find_culprit, first_bad_weight
-from harness.optim.rule import Reading
+from harness.optim.counters import Reading
 from harness.optim.scaler import COLLAPSED_SCALE
 from harness.plugins.precision import ModePrecision
 from harness.ranks import gather
@@ -32,6 +32,7 @@ class Health(Callback):
         self._unchecked = 0
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._batch = None
         self._limit = 1 if self.precision.device.type == "cpu" else _UNLOGGED_BATCHES_LIMIT
 
     def on_train_batch_end(
@@ -42,7 +43,7 @@ class Health(Callback):
         logging = cadence.logging_due(trainer)
         if logging or self._unchecked >= self._limit:
             self._unchecked = 0
-            reading = self.precision.rule.read()
+            reading = self.precision.rule.counters.read()
             if logging:
                 self._log(trainer, reading)
             self._judge(trainer, self._fault(reading))
@@ -60,17 +61,23 @@ class Health(Callback):
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self._batch is not None:
-            self._judge(trainer, self._fault(self.precision.rule.read()), weights=True)
+            self._judge(trainer, self._fault(self.precision.rule.counters.read()), weights=True)
+
+    def on_exception(self, *_: Any) -> None:
+        self._batch = None
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._batch is None:
             return
-        reading = self.precision.rule.read()
+        reading = self.precision.rule.counters.read()
         self._log(trainer, reading, finished=True)
         self._judge(trainer, self._fault(reading, final=True), weights=True)
         self._batch = None
         if reading.skipped_steps >= trainer.global_step > 0:
-            notice("Every step overflowed and was skipped, so nothing was learnt. Train longer, or lower --loss_scale.")
+            notice(
+                "Every step overflowed and was skipped, so nothing was learnt. Train longer, or lower "
+                + either("--loss_scale.", "loss_scale.")
+            )
         elif reading.skipped_steps and not self.precision.rule.scaler.dynamic:
             notice(f"{reading.skipped_steps} step(s) had infinite or NaN gradients and were skipped.")
 
@@ -95,10 +102,10 @@ class Health(Callback):
         bad_weight = first_bad_weight(rule) if fault or weights else None
         if not fault and not bad_weight:
             return
-        reading = rule.read()
+        reading = rule.counters.read()
         self._log(trainer, reading)
         if bad_weight:
-            fault, advice = f"the weight '{bad_weight}' is infinite or NaN", "Lower --lr."
+            fault, advice = f"the weight '{bad_weight}' is infinite or NaN", f"Lower {_rate()}."
         else:
             _, culprit = min(gather(find_culprit(trainer, rule, self._batch), trainer.world_size))
             advice = f"{culprit} {self._remedy(reading)}"
@@ -106,6 +113,12 @@ class Health(Callback):
 
     def _remedy(self, reading: Reading) -> str:
         if self.precision.mode.compute != "float16":
-            return "Check the data, or lower --lr."
+            return f"Check the data, or lower {_rate()}."
         static = reading.loss_scale and not self.precision.rule.scaler.dynamic and not reading.bad_losses_in_a_row
-        return "Try --loss_scale dynamic." if static else "Run `harness diagnose`, use a bf16 mode, or lower --lr."
+        if static:
+            return f"Try {setting('loss_scale', 'dynamic')}."
+        return f"Run `{either('harness diagnose', 'harness.diagnose')}`, use a bf16 mode, or lower {_rate()}."
+
+
+def _rate() -> str:
+    return either("--lr", "the learning rate")

@@ -7,48 +7,61 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.core.optimizer import LightningOptimizer, do_nothing_closure
 from lightning.pytorch.plugins import Precision
 from torch import Tensor, nn
 from torch.optim import LBFGS, Adam, Optimizer
 
-from harness.errors import InputError, require
+from harness.errors import InputError, either, setting
 from harness.internals.trainer import after_backward_hooks
 from harness.notices import notice
-from harness.optim.casting import NORMS, cast_floats, find_submodules, run_in_fp32, wrap_forward
-from harness.optim.masters import Masters, narrow
+from harness.optim.casting import cast_floats
+from harness.optim.counters import Counters
 from harness.optim.one_pass import OnePassOptimizer, parameters_of
 from harness.optim.rule import UpdateRule
-from harness.optim.scaler import LossScaler
-from harness.precision.emulation import EmulatedHalf
+from harness.optim.working_copies import WorkingCopies
+from harness.plugins.code_names import uses_argument
+from harness.plugins.gradient_hooks import TrueGradientHooks
+from harness.plugins.observers import Observers
+from harness.precision.arithmetic import Arithmetic
 from harness.precision.modes import LossScale, Mode
+
+Context = Callable[[], AbstractContextManager]
 
 
 class ModePrecision(Precision):
-    """Runs a module in one of the precision modes.
+    """Runs a module in one of the precision modes. Checkpoints file its state under this class's name.
 
     Args:
         mode: A row of the table of modes.
         loss_scale: None for the mode's default.
-        keep_fp32: Names of submodules that stay in fp32.
-        private: No code but the harness's looks at gradients or weights during training; see `UpdateRule`.
+        keep_fp32: Names of submodules, parameters and buffers that stay in fp32.
+        prepare: Is given the module once that is fully built, and returns a context that lasts until teardown.
     """
 
     trainer: Trainer
     rule: UpdateRule
+    observers: Observers
 
     def __init__(
-        self, mode: Mode, loss_scale: LossScale = None, keep_fp32: Sequence[str] = (), private: bool = False
+        self,
+        mode: Mode,
+        loss_scale: LossScale,
+        keep_fp32: Sequence[str],
+        prepare: Callable[[LightningModule], AbstractContextManager],
     ) -> None:
-        require(mode.weights != "float64" or not keep_fp32, "keep_fp32 cannot apply to --precision 64.")
-        self.mode, self.keep_fp32, self.private = mode, keep_fp32, private
+        self.mode, self.keep_fp32, self._prepare = mode, keep_fp32, prepare
         self.precision = mode.name if mode.half else f"{mode.name}-true"  # type: ignore[assignment]
         self.loss_scale = loss_scale or mode.default_scale
         self.weights_dtype: torch.dtype = getattr(torch, mode.weights)
         self.compute_dtype: torch.dtype = getattr(torch, mode.compute)
-        self.masters: Masters | None = None
         self.device = torch.device("cpu")
-        self._undo: list[Callable[[], object]] = []
-        self._emulating = False
+        self.counters: Counters | None = None
+        self.copies: WorkingCopies | None = None
+        self._arithmetic: Arithmetic | None = None
+        self._hooks: TrueGradientHooks | None = None
+        self._step_contexts: list[Context] = []
+        self._undo = ExitStack()
 
     @property
     def emulated(self) -> bool:
@@ -58,137 +71,140 @@ class ModePrecision(Precision):
         assert isinstance(module, LightningModule)
         self.trainer = module.trainer
         self.device = self.trainer.strategy.root_device
-        kept = find_submodules(module, self.keep_fp32)
-        output = None if self.mode.autocast else self.weights_dtype
-        self._undo += [wrap_forward(part, partial(run_in_fp32, self.device.type, output)) for part in kept]
-        if self.mode.masters:
-            norms = [part for part in module.modules() if isinstance(part, NORMS)]
-            self.masters = narrow(module, self.weights_dtype, [*kept, *norms])
-            self._undo.append(self.masters.restore)
-        elif self.weights_dtype.itemsize == 2:
-            narrow(module, self.weights_dtype, kept)
-        elif self.weights_dtype == torch.float64:
-            module.double()
-        if self.mode.half:
-            # The inference shortcut of torch's transformer layers ignores CPU autocast and our wrappers.
-            shortcut = torch.backends.mha.get_fastpath_enabled()
-            self._undo.append(partial(torch.backends.mha.set_fastpath_enabled, shortcut))
-            torch.backends.mha.set_fastpath_enabled(False)
+        self._undo.enter_context(self._prepare(module))
+        self._arithmetic = Arithmetic(self.mode, self.device.type)
+        self._undo.enter_context(self._arithmetic.applied_to(module, self.keep_fp32))
+        self.copies = WorkingCopies(self.compute_dtype) if self.mode.autocast else None
         return module
 
     def connect(
         self, model: nn.Module, optimizers: list[Optimizer], lr_schedulers: list[Any]
     ) -> tuple[nn.Module, list[Optimizer], list[Any]]:
-        trainer = self.trainer
-        if trainer.state.fn == "fit":
-            for optimizer in optimizers:
-                self._refuse_unworkable(optimizer)
-            self.rule = UpdateRule(
-                trainer.lightning_module,
-                optimizers,
-                LossScaler(self.loss_scale, self.device),
-                self.masters,
-                private=self.private and trainer.gradient_clip_algorithm != "value",
-                # DDP's buckets have the weights' dtype.
-                accumulate_in_fp32=trainer.accumulate_grad_batches > 1 and trainer.world_size == 1,
-            )
-            for stepper in self.rule.steppers.values():
-                if self.device.type == "cuda" and not stepper.decides_on_device:
-                    notice(
-                        f"{stepper.description} cannot skip an overflow on the device, so each step waits for the GPU. "
-                        "SGD, Adam, AdamW and FusedAdam avoid that, unless foreach=True or fused=False is set."
-                    )
+        trainer, module = self.trainer, self.trainer.lightning_module
+        self.look_for_observers()
+        if trainer.state.fn != "fit":
+            return model, optimizers, lr_schedulers
+        self.counters = self.counters or Counters(self.loss_scale, self.device)
+        self.counters.forget_optimizers()
+        self.rule = UpdateRule(module, partial(getattr, trainer, "optimizers"), self.counters)
+        self._undo.callback(lambda: [stepper.release() for stepper in self.rule.steppers])
+        if self.rule.scaler.scale is not None:
+            self._hooks = TrueGradientHooks(self.rule.scaler.scale)
+            self._undo.callback(self._hooks.install(module.parameters()))
+        for optimizer in optimizers:
+            self._refuse_unworkable(optimizer)
+            if not module.automatic_optimization:
+                self._undo.callback(optimizer.register_step_pre_hook(self.rule.before_raw_step).remove)
+            if self.device.type == "cuda" and self.rule.stepper(optimizer).route == "host":
+                notice(
+                    f"{type(optimizer).__name__} cannot skip an overflow on the device, so each step waits for it. "
+                    "SGD, Adam, AdamW and FusedAdam avoid that, unless foreach=True or fused=False is set."
+                )
         return model, optimizers, lr_schedulers
 
+    def look_for_observers(self) -> None:
+        self.observers, self._callbacks = Observers.of(self.trainer), list(self.trainer.callbacks)  # type: ignore[attr-defined]
+
     def _refuse_unworkable(self, optimizer: Optimizer) -> None:
-        name = type(optimizer).__name__
-        if isinstance(optimizer, LBFGS) and (self.loss_scale or self.mode.masters):
-            raise InputError("LBFGS cannot use loss scaling or master weights. Use --precision 32, 64 or bf16-mixed.")
-        if self.mode.masters or isinstance(optimizer, OnePassOptimizer):
-            return
+        if isinstance(optimizer, LBFGS) and self.loss_scale:
+            raise InputError(f"LBFGS cannot use loss scaling. Use {setting('precision', '32')}, 64 or a bf16 mode.")
         eps = optimizer.defaults.get("eps")
         underflows = isinstance(optimizer, Adam) or (isinstance(eps, float) and eps < 2**-24)
-        if underflows and any(param.dtype == torch.float16 for param in parameters_of(optimizer)):
+        narrow = any(param.dtype == torch.float16 for param in parameters_of(optimizer))
+        if underflows and narrow and not isinstance(optimizer, OnePassOptimizer):
             raise InputError(
-                f"{name} in 16-true turns the weights to NaN, because its fp16 state underflows. "
-                "Use --precision 16-master, 16-mixed or bf16-true, or the fused_adam optimizer (harness.FusedAdam)."
+                f"{type(optimizer).__name__} in 16-true turns the weights to NaN, because its fp16 state underflows. "
+                f"Use {setting('precision', '16-master')}, 16-mixed or bf16-true, or "
+                f"{either('the fused_adam optimizer (harness.FusedAdam)', 'harness.FusedAdam')}."
             )
 
     def convert_input(self, data: Any) -> Any:
         return data if self.weights_dtype == torch.float32 else cast_floats(data, self.weights_dtype)
 
     @contextmanager
-    def forward_context(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            if self.mode.autocast:
-                # With half weights, autocast still lifts losses to fp32 and narrows tensors made inside the step.
-                stack.enter_context(torch.autocast(self.device.type, self.compute_dtype, cache_enabled=False))
-            elif self.weights_dtype != torch.float32:
-                stack.enter_context(_default_dtype(self.weights_dtype))
-            stack.enter_context(self._emulation())
+    def around_steps(self, context: Context) -> Iterator[None]:
+        """Has `context()` surround each training, validation, test and prediction step."""
+        self._step_contexts.append(context)
+        try:
             yield
+        finally:
+            self._step_contexts.remove(context)
 
     @contextmanager
-    def _emulation(self) -> Iterator[None]:
-        outer, self._emulating = self._emulating, self.emulated
-        try:
-            with EmulatedHalf() if self.emulated and not outer else nullcontext():
-                yield
-        finally:
-            self._emulating = outer
+    def forward_context(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if self._arithmetic:
+                stack.enter_context(self._arithmetic.forward())
+            for context in self._step_contexts:
+                stack.enter_context(context())
+            yield
 
-    def _outside_forward(self) -> AbstractContextManager:
-        """Under manual optimization, backward and step are called from within the forward context."""
-        return torch.autocast(self.device.type, enabled=False) if self.mode.autocast else _default_dtype(torch.float32)
+    @property
+    def gradients_watched(self) -> bool:
+        """Whether anything will look at the gradients before the update has read them."""
+        if self._callbacks != self.trainer.callbacks:  # type: ignore[attr-defined]
+            self.look_for_observers()
+        observers = self.observers
+        midway = observers.between_steps and self.trainer.accumulate_grad_batches > 1
+        return observers.in_step or observers.read_gradients or midway
 
     def backward(  # type: ignore[override]
         self, tensor: Tensor, model: LightningModule, optimizer: Any, *args: Any, **kwargs: Any
     ) -> None:
         def run(scaled: Tensor) -> None:
-            with self._emulation():
+            with self._hooks.scaled() if self._hooks else nullcontext():
                 model.backward(scaled, *args, **kwargs)
 
-        with self._outside_forward():
-            self.rule.backward(tensor, run)
+        assert self._arithmetic is not None
+        with self._arithmetic.outside_forward():
+            self.rule.backward(tensor, run, self.gradients_watched)
+            by_hand = not model.automatic_optimization and self.loss_scale
+            if by_hand and not all(stepper.calls_closure_first for stepper in self.rule.steppers):
+                self.rule.blank_overflows()  # as SAM's first_step, such an optimizer may move weights outside `step`
 
     def optimizer_step(  # type: ignore[override]
         self, optimizer: Optimizer, model: LightningModule, closure: Callable[[], Any], **kwargs: Any
     ) -> Any:
-        if isinstance(optimizer, LBFGS) and self.rule.updates:  # it calls the closure itself, many times
-            return super().optimizer_step(optimizer, model, closure, **kwargs)  # type: ignore[arg-type]
-        loss = closure()
-        after_backward_hooks(self.trainer, optimizer)
-        with self._outside_forward():
-            self.rule.step(optimizer, **kwargs)
-        return loss
+        arithmetic, losses = self._arithmetic, []
+        assert arithmetic is not None
+
+        def evaluate() -> Any:
+            with nullcontext() if model.automatic_optimization else arithmetic.forward():
+                losses.append(closure())
+            after_backward_hooks(self.trainer, optimizer)
+            return losses[-1]
+
+        wants_closure = not self.rule.stepper(optimizer).calls_closure_first and uses_argument(
+            type(optimizer).step, "closure"
+        )  # type: ignore[arg-type]
+        if wants_closure and closure is not do_nothing_closure:
+            with arithmetic.outside_forward():
+                self.rule.step_with_closure(optimizer, evaluate, **kwargs)
+        else:
+            evaluate()
+            kwargs |= {"closure": closure} if wants_closure else {}
+            copies = self.copies and self.copies.written_by_update
+            with arithmetic.outside_forward():
+                self.rule.step(optimizer, self.observers.between_steps, copies, **kwargs)
+        return losses[-1] if losses else None
 
     def clip_grad_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
-        self.rule.clip_by_norm(self._unwrapped(optimizer), clip_val)
+        self.rule.clip_by_norm(_unwrapped(optimizer), clip_val)
 
     def clip_grad_by_value(self, optimizer: Optimizer, clip_val: float) -> None:
-        self.rule.clip_by_value(self._unwrapped(optimizer), clip_val)
-
-    def _unwrapped(self, optimizer: Any) -> Optimizer:
-        return optimizer if optimizer in self.rule.steppers else optimizer.optimizer
+        self.rule.clip_by_value(_unwrapped(optimizer), clip_val)
 
     def state_dict(self) -> dict[str, Any]:
-        return self.rule.state_dict() if hasattr(self, "rule") else {}
+        return self.counters.state_dict() if self.counters else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if hasattr(self, "rule"):
-            self.rule.load_state_dict(state_dict)
+        if self.counters and self.trainer.state.fn == "fit":
+            self.counters.load_state_dict(state_dict)
 
     def teardown(self) -> None:
-        while self._undo:
-            self._undo.pop()()
-        self.masters = None
+        self._undo.close()
+        self._arithmetic = self._hooks = self.copies = None
 
 
-@contextmanager
-def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
-    previous = torch.get_default_dtype()
-    torch.set_default_dtype(dtype)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(previous)
+def _unwrapped(optimizer: Any) -> Optimizer:
+    return optimizer.optimizer if isinstance(optimizer, LightningOptimizer) else optimizer

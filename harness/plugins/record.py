@@ -1,0 +1,76 @@
+"""What really ran, for `Trainer.summary`."""
+
+import platform
+import time
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import Tensor
+
+import harness
+from harness.callbacks import nvml
+from harness.errors import either, setting
+
+SUMMARY_FORMAT = 1
+
+
+class Record(Callback):
+    """Keeps each tag's last value, which Lightning forgets from one call to the next, and the time of training."""
+
+    def __init__(self) -> None:
+        self.metrics: dict[str, float] = {}
+        self.train_seconds: float | None = None
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._began = time.perf_counter()
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if pl_module.device.type == "cuda":
+            torch.cuda.synchronize(pl_module.device)
+        self.train_seconds = time.perf_counter() - self._began
+
+    def keep_metrics(self, trainer: Trainer) -> None:
+        logged = {**trainer.logged_metrics, **trainer.callback_metrics}
+        self.metrics |= {tag: float(value) for tag, value in logged.items() if isinstance(value, Tensor | float | int)}
+
+
+def machine(trainer: Trainer) -> dict[str, Any]:
+    device = trainer.strategy.root_device
+    on_gpu = device.type == "cuda"
+    versions: dict[str, Any] = {"harness": harness.__version__, "python": platform.python_version()}
+    versions |= {name: _version(name) for name in ("torch", "lightning", "triton")}
+    return {
+        "device": torch.cuda.get_device_name(device) if on_gpu else device.type,
+        "devices": trainer.world_size,
+        "driver": nvml.Card(device).driver() if on_gpu else None,
+        "versions": versions
+        | ({"cuda": torch.version.cuda, "cudnn": torch.backends.cudnn.version()} if on_gpu else {}),
+    }
+
+
+def _version(package: str) -> str | None:
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return None
+
+
+def bottleneck(timing: dict[str, float], environment: dict[str, Any], streamed: bool = True) -> str | None:
+    """Says when the GPU waited for the host, and what would help."""
+    if not timing or not environment["versions"].get("cuda"):
+        return None
+    larger = either("a larger --batch_size", "a larger batch")
+    if environment["cuda_graph"] or timing["data_wait_ms"] > timing["step_ms"]:
+        waits = timing["data_wait_ms"] > 0.25 * timing["step_ms"]
+        return (
+            f"Host-bound: the GPU waits between steps. Try {'more loader workers' if streamed else larger}."
+            if waits
+            else None
+        )
+    if timing["host_ms"] > 0.75 * timing["step_ms"]:
+        return (
+            f"Host-bound: launching a step takes as long as running it. Try {setting('cuda_graph', True)}, or {larger}."
+        )
+    return None

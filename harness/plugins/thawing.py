@@ -1,0 +1,23 @@
+"""Resuming a fine-tuning schedule, which stock Lightning leaves frozen for good."""
+
+import copy
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import BaseFinetuning
+
+from harness.internals.trainer import epochs_begun
+
+
+class Thawing(Callback):
+    """Goes through the epochs that are past, with copies of the schedule and the optimizers, for what they thaw."""
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        for schedule in trainer.callbacks:  # type: ignore[attr-defined]
+            if isinstance(schedule, BaseFinetuning):
+                rehearsal = copy.copy(schedule)
+                vars(rehearsal)["verbose"] = False
+                for optimizer in trainer.optimizers:
+                    scratch = torch.optim.SGD([dict(optimizer.param_groups[0])])
+                    for epoch in range(epochs_begun(trainer)):
+                        rehearsal.finetune_function(pl_module, epoch, scratch)

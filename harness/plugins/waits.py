@@ -1,0 +1,88 @@
+"""Taking the waits for the GPU, and work that has no effect, out of Lightning's loop."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+from torch import Tensor
+
+from harness.internals import overhead
+from harness.internals.patching import wrap
+from harness.plugins.precision import ModePrecision
+from harness.plugins.scoped import Scoped
+from harness.ranks import HostChannel
+
+_REFRESH_S = 0.1
+
+
+class LateNumbers:
+    """Reads tensors without waiting, and so a little late. Only the first reading of a name waits."""
+
+    def __init__(self) -> None:
+        self._shown: dict[str, Any] = {}
+        self._flying: tuple[dict[str, Tensor], torch.cuda.Event] | None = None
+        self._asked_at = 0.0
+
+    def __call__(self, values: dict[str, Any]) -> dict[str, Any]:
+        tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
+        if self._flying and self._flying[1].query():
+            self._shown |= {name: value.item() for name, value in self._flying[0].items()}
+            self._flying = None
+        self._shown |= {name: tensors[name].item() for name in tensors.keys() - self._shown.keys()}
+        if tensors and not self._flying and time.monotonic() - self._asked_at > _REFRESH_S:
+            copies = {name: value.to("cpu", non_blocking=True) for name, value in tensors.items()}
+            self._flying, self._asked_at = (copies, torch.cuda.current_stream().record_event()), time.monotonic()
+        return {name: self._shown[name] if name in tensors else value for name, value in values.items()}
+
+
+class NoWaits(Scoped):
+    """`prog_bar=True` and logged Python numbers do not wait, and nor do several ranks' checks for SIGTERM."""
+
+    def __init__(self, precision: ModePrecision) -> None:
+        super().__init__()
+        self.precision = precision
+        self._late: LateNumbers | None = None
+        self._drawing = False
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.undo.close()
+        own = [each for each in trainer.callbacks if type(each).__module__.startswith("harness.")]  # type: ignore[attr-defined]
+        self.undo.callback(overhead.trim_loop(trainer, own))
+        if pl_module.device.type != "cuda":
+            return
+        self._late = LateNumbers()
+        self.undo.callback(setattr, self, "_late", None)
+        self.undo.callback(overhead.read_bar_metrics_by(trainer, self._read))
+        self.undo.enter_context(self.precision.around_steps(lambda: overhead.numbers_logged_on_device(pl_module)))
+        if bar := trainer.progress_bar_callback:
+            self.undo.callback(wrap(bar, "on_train_batch_end", self._draw))
+        if trainer.world_size > 1:
+            channel = HostChannel()
+
+            def check_for_sigterm() -> None:
+                if channel.maximum([trainer.received_sigterm and trainer.is_global_zero])[0]:
+                    raise SIGTERMException
+
+            self.undo.callback(overhead.check_for_sigterm_by(trainer, check_for_sigterm))
+
+    def _draw(self, draw: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        with self._bar_drawing():
+            draw(*args, **kwargs)
+
+    @contextmanager
+    def _bar_drawing(self) -> Iterator[None]:
+        self._drawing = True
+        try:
+            yield
+        finally:
+            self._drawing = False
+
+    def _read(self, values: dict[str, Any]) -> dict[str, Any]:
+        """Anything but the bar gets the current values."""
+        if self._drawing and self._late:
+            return self._late(values)
+        return {name: value.item() if isinstance(value, Tensor) else value for name, value in values.items()}
