@@ -27,6 +27,8 @@ from benchmarks.clock import Clock, clean_slate, machine, markdown
 from harness.data.module import ImageData
 from harness.files import cache_folder
 from harness.models.catalogue import find_network
+from harness.plugins.replay import Replay
+from harness.plugins.waits import NoWaits
 from harness.run.quiet import quieten
 from harness.run.run import Run
 from harness.study.ceiling import matmul_tflops
@@ -73,7 +75,8 @@ def time_fit(model: str, data: str, contender: str, clock: Clock) -> dict[str, f
         options |= {"data.samples": (50 if model == "conv_probe" else 8) * workload.batch_size}
     run = Run("fit", list(options.items()), [clock])
     if kind == "bare":
-        run.trainer.callbacks, run.trainer.log_every_n_steps = [clock, run.speed], 0  # type: ignore[attr-defined]
+        needed = [each for each in run.trainer.callbacks if isinstance(each, Clock | Replay | NoWaits)]  # type: ignore[attr-defined]
+        run.trainer.callbacks, run.trainer.log_every_n_steps = needed, 0  # type: ignore[attr-defined]
     summary = run.execute()
     assert summary["environment"]["cuda_graph"] and summary["environment"]["compile"] == bool(compiled)
     assert summary["skipped_steps"] < 20, "skipped steps would flatter the time"

@@ -197,9 +197,7 @@ class GoesBad(Regression):
         self.log("val/mean", batch[0][:, 0].float().mean())
 
     def on_train_end(self):
-        state = self.trainer.precision_plugin.masters
-        values = state.full_precision() if state else self.state_dict()
-        torch.save((values, self.trainer.precision_plugin.rule.read().skipped_steps), f"rank{self.global_rank}.pt")
+        torch.save((self.state_dict(), self.trainer.summary["skipped_steps"]), f"rank{self.global_rank}.pt")
 
 
 class Signals(L.Callback):

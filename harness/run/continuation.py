@@ -9,7 +9,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from harness.data.loader import ImageLoader
 from harness.errors import require
-from harness.internals.trainer import Position
+from harness.internals.loops import Position
 from harness.notices import notice
 from harness.ranks import gather
 

@@ -12,7 +12,7 @@ from lightning.pytorch.utilities.data import extract_batch_size
 from torchmetrics import Metric
 
 from harness.errors import require
-from harness.internals.trainer import shard_evaluation_without_padding
+from harness.internals.loops import shard_evaluation_without_padding
 
 
 def torchrun_layout() -> dict[str, int]:

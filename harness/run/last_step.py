@@ -1,6 +1,5 @@
-"""The end of training: its last step is logged, and we know how long it took and whether it was validated."""
+"""The end of training: its last step is logged, and we know whether it was validated."""
 
-import time
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -9,10 +8,8 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 class LastStep(Callback):
     def __init__(self) -> None:
         self.validated_at: int | None = None
-        self.seconds: float | None = None
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._began = time.perf_counter()
         self._interval = trainer.log_every_n_steps  # type: ignore[attr-defined]
         self._last_step = trainer.max_steps - len(trainer.optimizers) if trainer.max_steps > 0 else float("inf")
         self._last_epoch = (trainer.max_epochs or 0) - 1
@@ -27,5 +24,4 @@ class LastStep(Callback):
             self.validated_at = trainer.global_step
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.seconds = time.perf_counter() - self._began  # logging the last step has waited for the device
         trainer.log_every_n_steps = self._interval  # type: ignore[attr-defined]

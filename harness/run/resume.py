@@ -11,7 +11,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from harness.config.options import Options, from_mapping, last, read_yaml, single, without
 from harness.config.parser import Config
 from harness.errors import InputError, require
-from harness.internals.trainer import Position
+from harness.internals.loops import Position
 from harness.notices import notice
 from harness.precision.modes import find_mode
 from harness.run.checkpoints import read_checkpoint

@@ -9,14 +9,12 @@ from typing import Any
 from lightning.pytorch import Callback
 
 from harness import notices
-from harness.callbacks import GpuMemory, StepTimer
 from harness.config.options import Options
 from harness.config.parser import Config
 from harness.data.module import ImageData
-from harness.errors import Diverged, HarnessError
+from harness.errors import Diverged, HarnessError, naming_flags
 from harness.files import write_json, write_text
-from harness.plugins.health import Health
-from harness.plugins.precision import ModePrecision
+from harness.plugins.observers import mark_passive
 from harness.ranks import gather
 from harness.run.assembly import build_data, build_module, check_splits
 from harness.run.checkpoints import CHECKPOINT_FORMAT, CheckpointFiles
@@ -29,23 +27,22 @@ from harness.run.predictions import save_predictions
 from harness.run.resume import check_changes, check_weights_fit, check_work_left, find_origin
 from harness.run.saving import Saver
 from harness.run.signals import signals_as_errors
-from harness.run.speed import Speed
 from harness.run.summary import hyperparameters, summarise
-from harness.run.trainer import as_list, build_trainer
+from harness.run.trainer import build_trainer, data_request
 
 
 class Run:
     """Building it checks the request and loads the data; nothing is written until `execute`.
 
     Args:
-        observers: Callbacks of the harness's own, which replace default ones of their type.
+        observers: Passive callbacks of the harness's own, which replace default ones of their type.
     """
 
     def __init__(self, command: str, options: Options, observers: Sequence[Callback] = ()) -> None:
         self.command = command
         self.summary: dict[str, Any] = {}
         self.predictions: Path | None = None
-        with notices.collected() as self._early_notices:
+        with naming_flags(), notices.collected() as self._early_notices:
             self.origin, options = find_origin(command, options)
             self.config = Config(command, options)
             try:
@@ -61,25 +58,16 @@ class Run:
             notices.notice("No --resume or --ckpt_path was given, so the weights are as the model creates them.")
         arguments = config.instantiate_arguments()
         self._given = given = arguments["trainer"]
-        users = as_list(given["callbacks"])
-        # With max_time, any step may turn out to be the last, whose loss is logged.
-        private = config.model_choice.built_in and not users and not given["max_time"]
-        self.precision = ModePrecision(config.mode, config.loss_scale, as_list(settings.keep_fp32), private)
-        self.logger, self.speed = RunLogger(), Speed(config, self.precision)
-        self.saver = Saver(self.precision, settings.checkpoint_seconds)
+        self.logger, self.saver = RunLogger(), Saver(settings.checkpoint_seconds)
         self.continuation = Continuation(self.origin.checkpoint if fitting else None)
         skipped = ("loops",) if fitting else ("loops", "callbacks")
         loaded = self.origin.checkpoint and {k: v for k, v in self.origin.checkpoint.items() if k not in skipped}
         self.files = CheckpointFiles(self._complete_checkpoint, loaded)
-        supplied = [*observers, *users]
-        defaults = [kind() for kind in (StepTimer, GpuMemory) if not any(isinstance(each, kind) for each in supplied)]
-        self.timer = next(each for each in (*defaults, *supplied) if isinstance(each, StepTimer))
-        self.last_step, health = LastStep(), Health(self.precision)
-        # Health waits for the device on logging steps, so the other observers do their work before it.
-        callbacks = [self.last_step, *observers, *defaults, self.speed, self.continuation, health, self.saver]
-        self.trainer = build_trainer(given, callbacks, [self.precision, self.files], self.logger)
-        self.speed.choose(self.trainer, users)
-        self.data = build_data(config, arguments, self.origin, self.speed.needs())
+        self.last_step = LastStep()
+        callbacks = [self.last_step, *map(mark_passive, observers), self.continuation, self.saver]
+        self.trainer = build_trainer(config, given, callbacks, self.files, self.logger)
+        self.precision = self.trainer.precision_plugin
+        self.data = build_data(config, arguments, self.origin, data_request(config, self.trainer))
         if isinstance(self.data, ImageData):
             check_splits(config, self.data, self.trainer)
         self.module = build_module(config, arguments["model"], self.data)
@@ -88,10 +76,6 @@ class Run:
             check_work_left(self.origin, position, self.trainer, given)
 
     def _complete_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if masters := self.precision.masters:
-            checkpoint["state_dict"].update(masters.full_precision())
-            for state in checkpoint.get("optimizer_states", ()):
-                state.pop("masters", None)  # they are the state_dict
         checkpoint["harness"] = {
             "format": CHECKPOINT_FORMAT,
             "precision": self.config.mode.name,
@@ -111,7 +95,7 @@ class Run:
         """
         with ExitStack() as stack:
             messages = stack.enter_context(notices.collected())
-            stack.enter_context(self.speed.applied())
+            stack.enter_context(naming_flags())
             self.folder = self._open_folder(folder, stack) if write else None
             error: BaseException | None = None
             try:
@@ -123,7 +107,11 @@ class Run:
                 error = explained(raised, self.config)
             if self.files.failures and not isinstance(error, Diverged):
                 error = next(iter(self.files.failures.values()))
-            self.summary = summarise(self, error, [*self._early_notices, *messages])
+            self.summary = summarise(self.config, self.trainer, self.data, error)
+            self.summary |= {
+                "metrics": self.logger.latest,
+                "notices": list(dict.fromkeys([*self._early_notices, *messages])),
+            }
             try:
                 self.logger.close(hyperparameters(self.config, self.summary))
                 if self.folder and self.trainer.is_global_zero:

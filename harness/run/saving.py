@@ -9,8 +9,8 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from harness.errors import Interrupted
-from harness.internals.trainer import accumulating, call_when_settled
-from harness.plugins.precision import ModePrecision
+from harness.internals.loops import call_when_settled
+from harness.internals.trainer import accumulating
 from harness.run.folder import LAST_CHECKPOINT
 from harness.run.signals import Stop, handle_signals, stop_at_once
 
@@ -22,8 +22,8 @@ _IMPATIENCE_S = 1.0
 class Saver(Callback):
     """Saves `last.ckpt` at the end of epochs, at intervals, on a signal and when training ends."""
 
-    def __init__(self, precision: ModePrecision, interval_s: float) -> None:
-        self.precision, self.interval_s = precision, interval_s
+    def __init__(self, interval_s: float) -> None:
+        self.interval_s = interval_s
         self.folder: Path | None = None  # None turns saving off
         self._signum = 0
         self._signalled_at = 0.0
@@ -62,7 +62,7 @@ class Saver(Callback):
             votes = torch.tensor([signum, due], device=trainer.strategy.root_device)
             signum, due = trainer.strategy.all_gather(votes).amax(dim=0).tolist()
         # While steps are being skipped the run may be diverging, and the last good checkpoint must stay.
-        if signum or (due and not self.precision.rule.read().skips_in_a_row):
+        if signum or (due and not trainer.precision_plugin.counters.read().skips_in_a_row):  # type: ignore[attr-defined]
             self._save(trainer)
         if signum:
             advice = f"To continue: python -m harness fit --resume {shlex.quote(str(self.folder))}"

@@ -3,29 +3,29 @@
 from collections.abc import Sequence
 from typing import Any
 
-from lightning.pytorch import Callback, Trainer
+import torch
+from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.plugins import CheckpointIO, Precision
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
+from harness.config.parser import Config
+from harness.data.request import DataRequest
 from harness.errors import InputError, require
+from harness.notices import notice
+from harness.plugins.observers import is_own_network, is_passive
 from harness.run.distributed import ExactEvaluation, check_strategy, torchrun_layout
 from harness.run.logger import RunLogger
 from harness.run.progress import Progress
+from harness.trainer import Trainer, as_list
 
 DEFAULT_EPOCHS = 5
 
 
-def as_list(given: Any) -> list[Any]:
-    return (
-        [] if given is None or isinstance(given, bool) else list(given) if isinstance(given, list | tuple) else [given]
-    )
-
-
 def build_trainer(
-    given: dict[str, Any], callbacks: Sequence[Callback], plugins: Sequence[Any], logger: RunLogger
+    config: Config, given: dict[str, Any], callbacks: Sequence[Callback], files: CheckpointIO, logger: RunLogger
 ) -> Trainer:
-    """The user's callbacks, plugins and loggers come after the harness's."""
+    """The user's callbacks, plugins and loggers come after the run's."""
     _refuse_impossible(given)
     callbacks = [*callbacks, *as_list(given["callbacks"])]
     if given["enable_progress_bar"] is not False and not any(isinstance(each, ProgressBar) for each in callbacks):
@@ -33,14 +33,16 @@ def build_trainer(
     arguments: dict[str, Any] = given | (torchrun_layout() if given["devices"] == 1 else {})
     arguments |= {
         "callbacks": callbacks,
-        "plugins": [*plugins, *as_list(given["plugins"])],
+        "plugins": [files, *as_list(given["plugins"])],
         "logger": [logger, *as_list(given["logger"])],
         "enable_checkpointing": any(isinstance(each, Checkpoint) for each in callbacks),
     }
     if given["max_epochs"] is None and given["max_steps"] == -1 and given["max_time"] is None:
         arguments["max_epochs"] = DEFAULT_EPOCHS
     try:
-        trainer = Trainer(**arguments)
+        trainer = Trainer(**_own_arguments(config), **arguments)
+    except InputError:
+        raise
     except (MisconfigurationException, ValueError, TypeError) as error:
         reason = " ".join(str(error).split())
         if any(word in reason.lower() for word in ("gpu", "cuda")):
@@ -53,6 +55,40 @@ def build_trainer(
     if trainer.world_size > 1:
         trainer.callbacks.append(ExactEvaluation())  # type: ignore[attr-defined]
     return trainer
+
+
+def _own_arguments(config: Config) -> dict[str, Any]:
+    settings = config.settings
+    if settings.compile and config.command != "fit":
+        notice("Compilation is off: it applies to training only.")
+    return {
+        "precision": config.mode.name,
+        "loss_scale": config.loss_scale,
+        "keep_fp32": settings.keep_fp32,
+        "cuda_graph": settings.cuda_graph,
+        "compile": settings.compile,
+        "channels_last": _channels_last(config),
+        "tf32": settings.tf32,
+    }
+
+
+def _channels_last(config: Config) -> bool | None:
+    """The built-in networks are known to work so, and to gain on a CPU too."""
+    chosen = config.settings.channels_last
+    return True if chosen is None and _own_network(config) else chosen
+
+
+def _own_network(config: Config) -> bool:
+    return config.model_choice.built_in and is_own_network(config.model_choice.name)
+
+
+def data_request(config: Config, trainer: Trainer) -> DataRequest:
+    """The form of batch that saves the most work, for the harness's own data."""
+    unseen = _own_network(config) and all(map(is_passive, trainer.callbacks))  # type: ignore[attr-defined]
+    # A built-in network starts with a convolution, for which autocast would narrow the images anyway.
+    dtype = config.mode.compute if unseen and not config.settings.keep_fp32 else config.mode.weights
+    layout = bool(_channels_last(config))
+    return DataRequest(dtype=getattr(torch, dtype), channels_last=layout, seed=config.seed, in_place=unseen)
 
 
 def _refuse_impossible(given: dict[str, Any]) -> None:

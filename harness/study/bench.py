@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from harness.errors import require
 from harness.internals.pytorch import count_as_stepped
 from harness.internals.trainer import intercept_step, repeat_step
 from harness.modules.classifier import Classifier
+from harness.plugins.switches import tf32_in_use
 from harness.profiling.clock import synchronized_clock
 from harness.run.run import Run
 from harness.study.ceiling import matmul_tflops
@@ -47,19 +48,22 @@ class Bench(StepTimer):
         ]
         self.figures: dict[str, float | None] = {}
         self._batches = self._samples = 0
+        self._undo = ExitStack()
 
     def measure(self, run: Run, folder: Path) -> dict[str, Any]:
         self.run = run
         feed_of(run.data).drop_short_batches()
-        run.execute(write=False)
+        with self._undo:
+            run.execute(write=False)
         figures = self.figures | {"skipped_steps": run.summary["skipped_steps"]}
         return {"figures": figures, "timeline": self.timeline.points}
 
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.run.precision.rule.updates = self.kind == "train"
+    def _leave_out_the_rest(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.kind != "train":
+            self._undo.enter_context(self.run.precision.rule.without_updates())
         if self.kind == "inference":
             self._infer = self._inference(pl_module)
-            intercept_step(trainer, lambda step, batch: self._infer(batch))
+            self._undo.callback(intercept_step(trainer, lambda step, batch: self._infer(batch)))
             for optimizer in trainer.optimizers:
                 count_as_stepped(optimizer)
 
@@ -81,6 +85,7 @@ class Bench(StepTimer):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
+        self._leave_out_the_rest(trainer, pl_module)
         on_gpu = self._device.type == "cuda"
         self.warmup_steps = (10 if on_gpu else 2) * trainer.accumulate_grad_batches
         self.card = nvml.Card(self._device) if on_gpu else None
@@ -136,9 +141,9 @@ class Bench(StepTimer):
 
     def _rate_arithmetic(self, trainer: Trainer, timing: dict[str, float]) -> None:
         """Counts one more step eagerly, after everything has been measured."""
-        self.run.precision.rule.updates = False
+        self._undo.enter_context(self.run.precision.rule.without_updates())
         with torch.compiler.set_stance("force_eager"), FlopCounterMode(display=False) as counter:
             self._infer(self._batch) if self.kind == "inference" else repeat_step(trainer, self._batch)
         self.figures["tflops"] = counter.get_total_flops() / timing["step_ms"] / 1e9 or None
-        tf32 = torch.backends.cudnn.allow_tf32 or torch.backends.cuda.matmul.allow_tf32
+        tf32 = any(tf32_in_use().values())
         self.figures["ceiling_tflops"] = matmul_tflops(self._device, self.run.precision.compute_dtype, tf32)

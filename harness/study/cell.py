@@ -7,6 +7,7 @@ from typing import Any
 
 from harness.config.parser import Config
 from harness.errors import Diverged, InputError, OutOfMemory, require
+from harness.plugins.record import machine
 from harness.run.quiet import quieten
 from harness.run.run import Run
 from harness.study.bench import Bench
@@ -52,7 +53,7 @@ def check(plan: Plan, tell: Callable[[str], None]) -> dict[str, Any]:
         if cell.data_key not in fingerprints:
             tried = try_out(plan, options) if plan.command == "compare" and needs_trial(plan, run) else None
             fingerprints[cell.data_key] = built_in_description(run.data).get("fingerprint", tried)
-    environment = run.speed.environment(run.trainer)
+    environment = machine(run.trainer)
     return {
         "machine": {key: environment[key] for key in ("device", "driver", "versions")},
         "fingerprints": fingerprints,

@@ -37,7 +37,7 @@ def test_each_mode_computes_in_its_dtype_and_learns(device, mode):
     dtypes = Dtypes()
     done = run(f"fit {TINY} --precision {mode.name} --lr 0.05 --trainer.max_epochs 12", dtypes, device=device)
     stored, compute = getattr(torch, mode.weights), getattr(torch, mode.compute)
-    assert dtypes.seen == (stored, stored, compute, torch.float32 if mode.masters else stored)
+    assert dtypes.seen == (stored, stored, compute, stored)
     assert summary()["precision"] == mode.name
     assert summary()["environment"]["emulated"] == (mode.half and device == "cpu")
     assert summary()["manual_optimization"] == mode.masters
@@ -90,6 +90,11 @@ def test_hooks_and_logs_see_unscaled_gradients(device, precision):
     assert done.summary["metrics"]["numerics/grad_norm"] == pytest.approx(norm, rel=0.02)
 
 
+class LooksAtGradients(L.Callback):
+    def on_after_backward(self, trainer, module):
+        assert all(param.grad.dtype == torch.float32 for param in module.parameters())
+
+
 @pytest.mark.parametrize("precision", ["16-mixed", "16-master"])
 @pytest.mark.parametrize("optimizer", ["sgd", "fused_adam"])
 def test_folding_the_unscale_and_clip_into_the_optimizer_changes_nothing(device, precision, optimizer):
@@ -97,8 +102,8 @@ def test_folding_the_unscale_and_clip_into_the_optimizer_changes_nothing(device,
     line += " --trainer.max_steps 2 --trainer.gradient_clip_val 0.2 --trainer.accumulate_grad_batches 2"
     losses = Losses()
     folded = run(line, losses, device=device)
-    watched = run(f"{line} --trainer.callbacks lightning.pytorch.callbacks.LearningRateMonitor", device=device)
-    assert (folded.precision.rule.private, watched.precision.rule.private) == (True, False)
+    watched = run(line, LooksAtGradients(), device=device)
+    assert (folded.precision.gradients_watched, watched.precision.gradients_watched) == (False, True)
     moves = [flat(weights(done.folder)) - losses.first_weights for done in (folded, watched)]
     assert relative_error(*moves) < 5e-3
 

@@ -63,7 +63,9 @@ def test_an_error_in_the_users_code_keeps_its_traceback():
 
 def test_compilation_really_compiles_and_changes_neither_weights_nor_keys(monkeypatch):
     compile_ = torch.compile
-    monkeypatch.setattr(torch, "compile", lambda function: compile_(function, backend="aot_eager"))
+    monkeypatch.setattr(
+        torch, "compile", lambda function, backend="aot_eager", **rest: compile_(function, backend=backend, **rest)
+    )
     for model in (f"{TINY} --model.dropout 0", f"--model {SUBJECTS}:Regression"):
         plain, compiled = (run(f"fit {model} --trainer.max_steps 9 --compile {flag}") for flag in ("false", "true"))
         assert (plain.summary["environment"]["compile"], compiled.summary["environment"]["compile"]) == (False, True)
