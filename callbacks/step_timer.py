@@ -10,7 +10,9 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from harness.internals.fetching import call_before_fetch
+from harness.notices import notice
 
+from .bottleneck import starvation
 from .cadence import leading_shape, log, logging_due
 from .timings import KEPT, Timing, Timings, shares
 
@@ -18,6 +20,7 @@ _READ_EVERY = 64
 _SIZES_REMEMBERED = 16
 # The batch that is traced, the one that is captured, and the first replay.
 _SETTLING_BATCHES = 3
+_WAIT_WORTH_A_NOTICE_MS = 10_000
 
 
 class _HostEvent:
@@ -37,6 +40,7 @@ class StepTimer(Callback):
     """Times each training batch, and logs on the Trainer's logging steps and at the end. Each `fit` starts afresh.
 
     Validation, checkpointing and the first batches of each size are left out. Memory use is bounded.
+    It says so, once, if the run is starved for data.
 
     Tags:
         time/step_ms: the median time from the start to the end of a batch, on the device.
@@ -65,7 +69,7 @@ class StepTimer(Callback):
         self._timings = Timings()
         self._window: deque[Timing] = deque(maxlen=KEPT)
         self._seen: dict[int, int] = {}
-        self._unsettled = 0
+        self._unsettled, self._noticed = 0, False
         self._fetch_began: float | None = None
         vars(self).update(_without_events())
 
@@ -180,6 +184,13 @@ class StepTimer(Callback):
         figures = shares(sum(steps), sum(waits), sum(loops), sum(samples), len(steps))
         figures["step_ms"] = statistics.median(steps)
         log(trainer, {f"time/{name}": value for name, value in figures.items()}, finished)
+        if not self._noticed and self._timings.wait_ms > _WAIT_WORTH_A_NOTICE_MS and trainer.is_global_zero:
+            self._say_if_starved()
+
+    def _say_if_starved(self) -> None:
+        if text := starvation(self._timings.shares()):
+            self._noticed = True
+            notice(text)
 
     def summary(self) -> dict[str, float]:
         """Figures over the last `fit`; empty if no batch came after the warm-up. It waits for the device.

@@ -47,6 +47,9 @@ class Timings:
         elif (slot := int(self._random() * self.count)) < KEPT:  # keeps a fair sample of all steps
             self.kept_steps[slot] = step_ms
 
+    def shares(self) -> dict[str, float]:
+        return shares(self.step_ms, self.wait_ms, self.loop_ms, self.samples, self.count)
+
     def summary(self) -> dict[str, float]:
         if not self.count:
             return {}
@@ -59,7 +62,7 @@ class Timings:
             "mean_step_ms": self.step_ms / self.count,
             "mean_cycle_ms": (self.step_ms + self.wait_ms + self.loop_ms) / self.count,
             "host_ms": self.fastest_host_ms,
-        } | shares(self.step_ms, self.wait_ms, self.loop_ms, self.samples, self.count)
+        } | self.shares()
 
 
 def _quantile(ordered: Sequence[float], share: float) -> float:

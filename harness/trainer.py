@@ -10,11 +10,12 @@ from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
 from harness import notices
 from harness.callbacks import GpuMemory, StepTimer
+from harness.callbacks.bottleneck import bottleneck
 from harness.errors import require, setting
 from harness.internals.trainer import own_precision
 from harness.plugins.health import Health
 from harness.plugins.precision import ModePrecision
-from harness.plugins.record import SUMMARY_FORMAT, Record, bottleneck, machine
+from harness.plugins.record import SUMMARY_FORMAT, Record, machine
 from harness.plugins.replay import Replay
 from harness.plugins.switches import Switches
 from harness.plugins.thawing import Thawing

@@ -11,7 +11,6 @@ from torch import Tensor
 
 import harness
 from harness.callbacks import nvml
-from harness.errors import either, setting
 
 SUMMARY_FORMAT = 1
 
@@ -55,22 +54,3 @@ def _version(package: str) -> str | None:
         return version(package)
     except PackageNotFoundError:
         return None
-
-
-def bottleneck(timing: dict[str, float], environment: dict[str, Any], streamed: bool = True) -> str | None:
-    """Says when the GPU waited for the host, and what would help."""
-    if not timing or not environment["versions"].get("cuda"):
-        return None
-    larger = either("a larger --batch_size", "a larger batch")
-    if environment["cuda_graph"] or timing["data_wait_ms"] > timing["step_ms"]:
-        waits = timing["data_wait_ms"] > 0.25 * timing["step_ms"]
-        return (
-            f"Host-bound: the GPU waits between steps. Try {'more loader workers' if streamed else larger}."
-            if waits
-            else None
-        )
-    if timing["host_ms"] > 0.75 * timing["step_ms"]:
-        return (
-            f"Host-bound: launching a step takes as long as running it. Try {setting('cuda_graph', True)}, or {larger}."
-        )
-    return None

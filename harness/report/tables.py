@@ -1,6 +1,7 @@
 """A group's figures as text, for the terminal and the page, and as rows for a spreadsheet."""
 
 import math
+import re
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -111,7 +112,8 @@ def _notes(group: Group) -> list[str]:
             and (row.mean("skipped_steps") or 0) > 0.05 * (row.mean("timed_steps") or 0) + 10
         ):
             texts.append("Many steps overflowed and skipped their update, which makes them look faster.")
-        for text in dict.fromkeys(filter(None, texts)):
+        # Repeats say the same with other figures.
+        for text in {re.sub(r"\d+%", "", text): text for text in texts if text}.values():
             about.setdefault(text, []).append(row.label)
     return [f"{', '.join(labels)}: {text}" for text, labels in about.items()]
 

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from harness.callbacks.bottleneck import bottleneck
 from harness.config.parser import Config
 from harness.data.module import ImageData
-from harness.plugins.record import bottleneck
 from harness.trainer import Trainer
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import pickle
+import re
 import sys
 import time
 from types import SimpleNamespace
@@ -12,6 +13,7 @@ import pytest
 import torch
 from lightning.pytorch.loggers import Logger
 
+import harness
 from harness.callbacks import GpuMemory, StepTimer, nvml, step_timer
 from tests import subjects
 from tests.helpers import run
@@ -113,6 +115,26 @@ def test_a_rare_stall_counts_in_full_and_a_slow_callback_is_no_wait_for_data(mon
     expected = {"mean_step_ms": 2, "data_wait_ms": 7, "loop_ms": 1, "mean_cycle_ms": 10, "data_wait_share": 0.7}
     assert {key: timer.summary()[key] for key in expected} == pytest.approx(expected)
     assert points["time/data_wait_share"][9] == pytest.approx(56 / (56 + 5 * 3))
+
+
+@pytest.mark.parametrize(("wait_s", "said"), [(0.87, ["87%"]), (0.02, [])])
+def test_a_starved_run_is_told_so_once_and_in_its_summary(monkeypatch, wait_s, said):
+    monkeypatch.setattr(step_timer, "time", clock := Clock())
+
+    class Starved(subjects.Regression):
+        def on_before_batch_transfer(self, batch, dataloader_idx):
+            clock.now += wait_s
+            return batch
+
+        def training_step(self, batch, batch_idx):
+            clock.now += 0.13
+            return super().training_step(batch, batch_idx)
+
+    options = {"enable_checkpointing": False, "enable_progress_bar": False, "logger": False, "log_every_n_steps": 5}
+    trainer = harness.Trainer(accelerator="cpu", max_steps=30, **options)
+    trainer.fit(Starved())
+    for texts in (trainer.summary["notices"], [trainer.summary["bottleneck"]]):
+        assert re.findall(r"Starved for data: [^.]* (\d+%)", str(texts)) == said
 
 
 def test_a_late_warm_up_is_left_out(monkeypatch):
