@@ -61,6 +61,12 @@ def _print_time(profile: dict[str, Any]) -> None:
             [Path(profile["model"]).name, *batch, f"{profile['precision']} on {environment['device']}", *speedups]
         )
     )
+    if environment["cuda_graph"]:
+        replay = profile["replay"]
+        replayed = (
+            ["the whole step"] if replay["whole_step"] else replay["training"] + ["the update"] * replay["update"]
+        )
+        print_wrapped(shortened(", ".join(replayed), 200), "Replayed: ")
     parts = {"Waiting for data": "data_ms", "Host work": "host_ms", "Device work": "device_ms", "Wall time": "wall_ms"}
     rows = [[name, _ms(time[key]), f"{time[key] / time['wall_ms']:.0%}"] for name, key in parts.items()]
     _table([f"A step, as the mean of {time['timed_steps']:,}", "ms", "Share"], rows)

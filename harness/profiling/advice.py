@@ -62,8 +62,8 @@ def _waits(profile: Profile) -> Iterator[Change]:
     places = "; ".join(f"{Path(wait['file']).name}:{wait['line']} (`{wait['code']}`)" for wait in (own or waits)[:3])
     effect = "The host waits for the GPU" if _on_gpu(profile) else "On a GPU, the host would wait"
     remedy = "Keep values as tensors: self.log takes them, and .item() can wait for the epoch's end."
-    if not own and any("lightning" in wait["file"] for wait in waits):
-        remedy = "Lightning does so for self.log with prog_bar=True, or with a Python number. Log tensors, without it."
+    if not own:
+        remedy = "That is outside your code: look at the optimizer, the callbacks and --trainer.log_every_n_steps."
     # Until a wait is gone, the host cannot run ahead, and no other cure for its time works in full.
     at_stake = time["host_ms"]
     yield Change("wait", at_stake, f"{effect} in the step, at {places}. {remedy}")
@@ -95,10 +95,19 @@ def _host(profile: Profile) -> Iterator[Change]:
     remedy = "Raise --batch_size, so that each call does more."
     if time["between_steps_ms"] > 0.6 * time["host_ms"]:
         remedy = "Most of it falls between steps: look at callbacks and logging, or raise --batch_size."
+    elif held := _held_back(profile):
+        place = f", at {held['source']}" if held["source"] else ""
+        remedy = f"Let '{held['part']}' replay as a CUDA graph. What holds it back: {held['reason']}{place}."
     elif _on_gpu(profile) and not environment["cuda_graph"]:
-        remedy = "Replay the step with --cuda_graph true, or raise --batch_size."
+        remedy = "Nothing was replayed as a CUDA graph: try --cuda_graph true, or raise --batch_size."
     idle = "The GPU idles while the host works" if _on_gpu(profile) else "Python and the Trainer work between operators"
     yield Change("host", 0.7 * time["host_ms"], f"{idle} for {_cost(profile, time['host_ms'])}. {remedy}")
+
+
+def _held_back(profile: Profile) -> dict[str, Any] | None:
+    """A network, rather than the step around it, which is only ever compiled."""
+    parts = profile["replay"]["held_back"] if _on_gpu(profile) else ()
+    return next((each for each in parts if each["part"] not in ("training_step", "training_loss")), None)
 
 
 def _device(profile: Profile) -> Iterator[Change]:

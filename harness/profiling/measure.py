@@ -49,7 +49,7 @@ def _as_fit_runs(options: Options, steps: int | None) -> tuple[dict[str, Any], b
     if on_gpu and not trace.work(on_gpu):
         notice("The profiler saw no kernels, so device work is counted as the host's. Is CUPTI installed and allowed?")
     summary = run.summary
-    profile = {key: summary[key] for key in ("model", "precision", "batch_size", "environment", "notices")}
+    profile = {key: summary[key] for key in ("model", "precision", "batch_size", "environment", "replay", "notices")}
     profile |= {
         "data": summary["data"]["source"],
         "loader_workers": getattr(run.trainer.train_dataloader, "num_workers", None),

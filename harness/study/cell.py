@@ -17,7 +17,7 @@ from harness.study.samples import built_in_description
 from harness.study.sharing import SharedGpu
 from harness.study.trial import needs_trial, try_out
 
-_KEPT = ("batch_size", "loss_scale", "optimizers", "environment", "notices", "bottleneck")
+_KEPT = ("batch_size", "loss_scale", "optimizers", "environment", "replay", "notices", "bottleneck")
 
 
 def measure(plan: Plan, cell: Cell, folder: Path, tell: Callable[[str], None]) -> dict[str, Any]:
