@@ -18,19 +18,23 @@ from benchmarks.jpegs import write_jpegs
 
 
 def measure(folder: Path, scratch: str, side: int) -> str:
-    """Seconds, and peak MiB outside the page cache, of a process that loads the folder and makes an epoch's batches."""
+    """Time, and peak memory outside the page cache, to load the folder and make an epoch's batches."""
     command = [sys.executable, "-m", "harness", "fit", "--data", str(folder), "--trainer.default_root_dir", scratch]
     command += ["--model", f"{Path(__file__).with_name('idle.py')}:Idle", "--trainer.accelerator", "cpu"]
     command += ["--data.image_size", str(side), "--data.random_crop", "0.08", "--data.resident_mib", "0"]
-    start, peak = time.perf_counter(), 0
+    command += ["--trainer.enable_progress_bar", "false"]
+    start, peak = os.times(), 0
     process = psutil.Popen([*command, "--trainer.max_epochs", "1"], env=os.environ | {"HARNESS_CACHE": scratch})
     while process.poll() is None:
         with suppress(psutil.Error):
             memory = process.memory_info()
-            peak = max(peak, memory.rss - memory.shared)
-        time.sleep(0.05)
+            workers = sum(each.memory_full_info().uss for each in process.children())
+            peak = max(peak, memory.rss - memory.shared + workers)
+        time.sleep(0.2)
     assert process.returncode == 0
-    return f"{time.perf_counter() - start:.0f} s, {peak / 2**20:,.0f} MiB"
+    end = os.times()
+    busy = end.children_user + end.children_system - start.children_user - start.children_system
+    return f"{end.elapsed - start.elapsed:.0f} s ({busy:.0f} s of CPU), {peak / 2**20:,.0f} MiB"
 
 
 def main() -> None:
