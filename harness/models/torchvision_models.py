@@ -1,7 +1,8 @@
 """torchvision's classifiers. It is slow to import, so that waits until one is asked for."""
 
-from torch import nn
+from torch import Tensor, nn
 
+from harness.errors import require
 from harness.models.network import Network, fetching, head_of
 
 TORCHVISION = "torchvision:"
@@ -19,24 +20,36 @@ def find_torchvision(name: str, pretrained: bool) -> Network:
     from torchvision import models
 
     weights = models.get_model_weights(name).DEFAULT
-    prepare = weights.transforms()
+    prepare, is_vit = weights.transforms(), name.startswith("vit_")
+    side = prepare.crop_size[0]
 
-    def build(classes: int) -> nn.Module:
-        network = models.get_model(name, num_classes=classes)
+    def build(classes: int, size: tuple[int, int] = (side, side)) -> nn.Module:
+        # A vision transformer has a position embedding for each patch of a square.
+        network = models.get_model(name, num_classes=classes, **(_vit_size(name, size) if is_vit else {}))
         if pretrained:
             with fetching(TORCHVISION + name):
-                trained = models.get_model(name, weights=weights)
-            _copy_backbone(trained, network)
+                state = models.get_model(name, weights=weights).state_dict()
+            if is_vit:
+                state = models.vision_transformer.interpolate_embeddings(size[0], network.patch_size, state)
+            _copy_backbone(state, network)
         return network
 
     own = ((0.5,), (0.5,)) if name in _HALF_AND_HALF else (tuple(prepare.mean), tuple(prepare.std))
-    side = prepare.crop_size[0]
-    return Network(TORCHVISION + name, build, (3, side, side), 1000, True, own if pretrained else None)
+    return Network(TORCHVISION + name, build, (3, side, side), 1000, True, own if pretrained else None, build)
 
 
-def _copy_backbone(trained: nn.Module, network: nn.Module) -> None:
+def _vit_size(name: str, size: tuple[int, int]) -> dict[str, int]:
+    patch = int(name.rpartition("_")[2])
+    require(
+        size[0] == size[1] and size[0] % patch == 0,
+        f"{name} takes squares whose side is a multiple of {patch}, not {size[0]}×{size[1]}. Set --data.image_size.",
+    )
+    return {"image_size": size[0]}
+
+
+def _copy_backbone(trained: dict[str, Tensor], network: nn.Module) -> None:
     """The head stays new, as do auxiliary heads."""
     head = {id(param) for layer in head_of(network) for param in layer.parameters()}
     own = network.state_dict(keep_vars=True)
-    kept = {name: value for name, value in trained.state_dict().items() if value.shape == own[name].shape}
+    kept = {name: value for name, value in trained.items() if value.shape == own[name].shape}
     network.load_state_dict({name: value for name, value in kept.items() if id(own[name]) not in head}, strict=False)

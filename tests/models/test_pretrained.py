@@ -52,6 +52,20 @@ def test_torchvision_keeps_the_backbone_and_gives_a_new_head(classes, monkeypatc
     assert find_network("torchvision:squeezenet1_1").normalisation is None
 
 
+def test_torchvisions_transformer_takes_its_positions_to_another_size(monkeypatch):
+    def small(name, weights=None, num_classes=1000, image_size=224):
+        network = models.VisionTransformer(image_size, 16, 1, 1, 4, 4, num_classes=num_classes)
+        if weights:
+            network.encoder.pos_embedding.data[0] = torch.tensor([7.0] + [3.0] * 196)[:, None]
+        return network
+
+    monkeypatch.setattr(models, "get_model", small)
+    found = find_network("torchvision:vit_b_16", pretrained=True)
+    assert found.make(2, (32, 32)).encoder.pos_embedding[0, :, 0].tolist() == pytest.approx([7, 3, 3, 3, 3])
+    with pytest.raises(InputError, match="multiple of 16, not 32×48"):
+        found.make(2, (32, 48))
+
+
 def test_what_cannot_be_had_is_explained(monkeypatch):
     with pytest.raises(InputError, match=r"Did you mean 'timm:resnet18\.a1_in1k'"):
         find_network("timm:resnet18.a1_in1")
