@@ -28,8 +28,12 @@ def build_data(
         return choice.build(**arguments["data"]) if choice else None
     if config.model_choice.built_in:
         needs = _networks_needs(find_network(config.model_choice.name, arguments["model"]["pretrained"]), needs)
-    if classes := arguments["model"].get("num_classes") or _default_classes(config):
-        require(not isinstance(classes, int) or classes >= 1, f"model.num_classes must be at least 1, not {classes}.")
+    classes, least = arguments["model"].get("num_classes"), 2 if config.model_choice.built_in else 0
+    require(
+        not isinstance(classes, int) or classes >= least,
+        f"model.num_classes is the number of classes, so it cannot be {classes}.",
+    )
+    if classes := classes or _default_classes(config):
         needs = replace(needs, synthetic_classes=classes)
     if (transform := arguments["data"]["transform"]) and config.command in TRAINING:
         needs = replace(needs, transform=_load_transform(transform))
