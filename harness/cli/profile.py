@@ -43,7 +43,7 @@ def main(command: str, arguments: Sequence[str]) -> int:
     return 0
 
 
-def _ms(value: float | None) -> str:
+def _figure(value: float | None) -> str:
     return "" if value is None else f"{value:,.3f}" if value < 10 else f"{value:,.1f}"
 
 
@@ -68,7 +68,7 @@ def _print_time(profile: dict[str, Any]) -> None:
         )
         print_wrapped(shortened(", ".join(replayed), 200), "Replayed: ")
     parts = {"Waiting for data": "data_ms", "Host work": "host_ms", "Device work": "device_ms", "Wall time": "wall_ms"}
-    rows = [[name, _ms(time[key]), f"{time[key] / time['wall_ms']:.0%}"] for name, key in parts.items()]
+    rows = [[name, _figure(time[key]), f"{time[key] / time['wall_ms']:.0%}"] for name, key in parts.items()]
     _table([f"A step, as the mean of {time['timed_steps']:,}", "ms", "Share"], rows)
 
 
@@ -77,16 +77,16 @@ def _print_lists(profile: dict[str, Any]) -> None:
         [
             shortened(each["name"], 48) + (f" ({each['kind']})" if each["kind"] else ""),
             f"{each['parameters']:,}" if each["parameters"] else "",
-            *map(_ms, (each["forward_ms"], each["backward_ms"] or None)),
+            *map(_figure, (each["forward_ms"], each["backward_ms"] or None)),
             f"{each['share']:.0%}",
         ]
         for each in profile["layers"]
     ]
     _table(["Layers, run eagerly", "Parameters", "Forward ms", "Backward ms", "Share"], layers)
-    kinds = [[each["name"], _ms(each["ms"]), f"{each['share']:.0%}"] for each in profile["kernel_kinds"]]
+    kinds = [[each["name"], _figure(each["ms"]), f"{each['share']:.0%}"] for each in profile["kernel_kinds"]]
     _table(["Kinds of kernel", "ms", "Share"], kinds)
     kernels = [
-        [shortened(each["name"], 80), f"{each['calls']:.3g}", _ms(each["ms"]), f"{each['share']:.0%}"]
+        [shortened(each["name"], 80), f"{each['calls']:.3g}", _figure(each["ms"]), f"{each['share']:.0%}"]
         for each in profile["kernels"]
     ]
     _table(["Kernels, under the profiler", "Calls", "ms", "Share"], kernels)
@@ -95,7 +95,7 @@ def _print_lists(profile: dict[str, Any]) -> None:
         [
             f"{Path(each['file']).name}:{each['line']}  {shortened(each['code'], 64)}",
             f"{each['per_step']:.2g}",
-            _ms(each["ms"]),
+            _figure(each["ms"]),
         ]
         for each in profile["waits"]
     ]
@@ -103,10 +103,10 @@ def _print_lists(profile: dict[str, Any]) -> None:
     holders = [
         [
             each["name"],
-            f"{each['mib']:,.1f}",
-            *(f"{shortened(top['name'], 48)}: {top['mib']:,.1f}" for top in each["layers"][:1]),
+            _figure(each["mib"]),
+            *(f"{shortened(top['name'], 48)}: {_figure(top['mib'])}" for top in each["layers"][:1]),
         ]
         for each in profile["memory"]["holders"]
         if each["mib"] >= 0.001 * profile["memory"]["peak_mib"]
     ]
-    _table([f"The peak of {profile['memory']['peak_mib']:,.1f} MiB, run eagerly", "MiB", "Largest layer"], holders)
+    _table([f"The peak of {_figure(profile['memory']['peak_mib'])} MiB, run eagerly", "MiB", "Largest layer"], holders)

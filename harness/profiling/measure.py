@@ -11,19 +11,16 @@ from harness.errors import require
 from harness.notices import notice
 from harness.profiling.advice import advise
 from harness.profiling.eager import EagerSteps
+from harness.profiling.endless import Endless, endless
 from harness.profiling.kernels import kernel_figures
 from harness.profiling.split import split_time
 from harness.profiling.timed import TimedSteps
 from harness.run.run import Run
 
-_ENDLESS = {"max_steps": 10**9, "max_epochs": -1, "min_steps": None, "min_epochs": None, "max_time": None}
-_TRAINING_ONLY = {"limit_val_batches": 0, "enable_progress_bar": False, "enable_checkpointing": False, "profiler": None}
-
 
 def measure(options: Options, steps: int | None) -> tuple[dict[str, Any], bytes]:
     """The profile, and the trace of the step as `fit` runs it."""
-    fixed = [(f"trainer.{key}", value) for key, value in (_ENDLESS | _TRAINING_ONLY).items()]
-    options = [*options, *fixed, ("test_after_fit", False)]
+    options = [*endless(options), ("trainer.profiler", None)]
     profile, trace = _as_fit_runs(options, steps)
     gc.collect()  # the first run's tensors would count in the second's peak
     profile |= _eagerly(options)
@@ -31,7 +28,7 @@ def measure(options: Options, steps: int | None) -> tuple[dict[str, Any], bytes]
 
 
 def _train(options: Options, script: TimedSteps | EagerSteps) -> Run:
-    run = Run("fit", options, script.observers)
+    run = Run("fit", options, [Endless(), *script.observers])
     require(run.trainer.world_size == 1, "profile measures one device. Drop --trainer.devices.")
     device = run.trainer.strategy.root_device.type
     require(device in ("cpu", "cuda"), f"profile cannot trace {device}. Pass --trainer.accelerator cpu.")

@@ -13,7 +13,6 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.utils.flop_counter import FlopCounterMode
 
 from harness.callbacks import GpuMemory, StepTimer, nvml, step_timer
-from harness.config.options import Options
 from harness.data.feed import feed_of
 from harness.errors import require
 from harness.internals.pytorch import count_as_stepped
@@ -21,6 +20,7 @@ from harness.internals.trainer import intercept_step, repeat_step
 from harness.modules.classifier import Classifier
 from harness.plugins.switches import tf32_in_use
 from harness.profiling.clock import synchronized_clock
+from harness.profiling.endless import Endless, endless
 from harness.run.run import Run
 from harness.study.ceiling import matmul_tflops
 from harness.study.memory import memory_figures
@@ -40,12 +40,8 @@ class Bench(StepTimer):
         self.kind, self.tell, self.memory = cell.kind, tell, GpuMemory()
         self.steps = plan.settings["steps"] or math.inf
         self.seconds = plan.settings["seconds"] or (math.inf if plan.settings["steps"] else DEFAULT_SECONDS)
-        self.observers = [self, self.memory]
-        self.options: Options = [
-            ("trainer.max_steps", 10**9),
-            ("trainer.max_epochs", -1),
-            ("trainer.limit_val_batches", 0),
-        ]
+        self.observers = [self, self.memory, Endless()]
+        self.options = endless(plan.options(cell))
         self.figures: dict[str, float | None] = {}
         self._batches = self._samples = 0
         self._undo = ExitStack()

@@ -53,7 +53,8 @@ class Compare(Callback):
     def __init__(self, plan: Plan, cell: Cell) -> None:
         self.metric, steps = plan.settings["metric"], plan.settings["steps"]
         self.observers = [self]
-        self.options: Options = [("trainer.max_steps", steps), ("trainer.max_epochs", -1)] if steps else []
+        length: Options = [("trainer.max_steps", steps), ("trainer.max_epochs", -1)] if steps else []
+        self.options = plan.options(cell) + length
         self.figures: dict[str, float | None] = {}
         # Kept on the device and read at the end, since logging this often would slow the step.
         self._losses: list[tuple[int, Tensor]] = []

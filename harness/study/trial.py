@@ -4,18 +4,29 @@ import inspect
 from collections.abc import Iterable, Iterator
 from tempfile import TemporaryDirectory
 from types import CodeType
+from typing import Any
+
+from lightning.pytorch import Trainer
 
 from harness.config.options import Options
 from harness.data.feed import feed_of
 from harness.errors import Interrupted
 from harness.modules.classifier import Classifier
+from harness.profiling.endless import Endless
 from harness.report.metrics import usual_metric, words_of
 from harness.run.run import Run
 from harness.study.compare import can_test, find_metric
 from harness.study.plan import Plan
 from harness.study.samples import probed_fingerprint
 
-_BRIEF = {"max_steps": 1, "min_steps": None, "min_epochs": None, "limit_test_batches": 1, "logger": False}
+_BRIEF = {"min_steps": None, "min_epochs": None, "limit_test_batches": 1, "logger": False}
+
+
+class _OneBatch(Endless):
+    """The run keeps its length, which its schedules are built from."""
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        trainer.should_stop = True
 
 
 def needs_trial(plan: Plan, run: Run) -> bool:
@@ -31,7 +42,7 @@ def try_out(plan: Plan, options: Options) -> str | None:
     with TemporaryDirectory() as scratch:
         brief = [(f"trainer.{key}", value) for key, value in (_BRIEF | {"default_root_dir": scratch}).items()]
         try:
-            run = Run("fit", [*options, *brief, ("cuda_graph", False), ("compile", False)])
+            run = Run("fit", [*options, *brief, ("cuda_graph", False), ("compile", False)], [_OneBatch()])
             run.trainer.limit_val_batches = int(bool(run.trainer.limit_val_batches))
             tags = run.execute(write=False, then=lambda: run.evaluate("test") if can_test(run) else None)["metrics"]
             fingerprint = probed_fingerprint(run.trainer)

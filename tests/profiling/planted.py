@@ -4,6 +4,7 @@ import time
 
 import lightning as L
 import torch
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from torch import nn
 from torch.nn.functional import mse_loss
 
@@ -45,3 +46,21 @@ class Planted(L.LightningModule):
 
     def train_dataloader(self):
         return Batches(self.rows, 0.06 if self.fault == "stall" else 0)
+
+
+class Scheduled(Planted):
+    """All that it configures needs validation, or a run of the length that it was told."""
+
+    def validation_step(self, batch, batch_idx):
+        self.log("val_loss", 1.0)
+
+    def configure_callbacks(self):
+        return [EarlyStopping("val_loss"), ModelCheckpoint("checkpoints")]
+
+    def configure_optimizers(self):
+        optimizer, schedules = super().configure_optimizers(), torch.optim.lr_scheduler
+        lengths = (4, 2 * self.trainer.max_epochs)
+        return [optimizer], [
+            *({"scheduler": schedules.OneCycleLR(optimizer, 1e-3, steps), "interval": "step"} for steps in lengths),
+            {"scheduler": schedules.ReduceLROnPlateau(optimizer), "monitor": "val_loss"},
+        ]

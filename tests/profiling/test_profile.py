@@ -68,6 +68,14 @@ def test_other_kinds_of_step(device, line):
     assert not torch._C._len_torch_dispatch_stack() and not torch._C._len_torch_function_stack()
 
 
+def test_what_needs_validation_or_ends_with_the_run_does_not_stop_a_measurement():
+    line = f"--model {planted.__file__}:Scheduled --trainer.limit_train_batches 2 --steps 8"
+    assert cli(f"profile {line} --out profiled") == cli(f"bench {line} --kind train --precision 32 --out timed") == 0
+    assert json.loads(Path("profiled/results.json").read_text())["time"]["timed_steps"] == 8
+    assert json.loads(Path("timed/results.json").read_text())["cells"][0]["figures"]["timed_steps"] == 8
+    assert not Path("checkpoints").exists()
+
+
 def test_another_commands_results_are_not_overwritten(capsys):
     assert cli(f"profile --out {ROOT}/tests/stored/format_1") == 2
     assert "holds the results of compare" in capsys.readouterr().err

@@ -1,0 +1,33 @@
+"""Training steps alone, for as long as a measurement wants them."""
+
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint, EarlyStopping
+from torch.optim.lr_scheduler import OneCycleLR
+
+from harness.config.options import Options, without
+
+_NEVER = 10**9
+# Modules build their schedules from these, so both are real lengths.
+_LENGTH = {"max_steps": _NEVER, "max_epochs": 1000, "min_steps": None, "min_epochs": None, "max_time": None}
+_TRAINING_ONLY = {"limit_val_batches": 0, "enable_progress_bar": False, "enable_checkpointing": False}
+
+
+def endless(options: Options) -> Options:
+    """For a run that also has `Endless`."""
+    fixed = [(f"trainer.{key}", value) for key, value in (_LENGTH | _TRAINING_ONLY).items()]
+    return [*without(options, ["monitor", "patience"]), *fixed, ("test_after_fit", False)]
+
+
+class Endless(Callback):
+    """Sets aside what needs validation, writes checkpoints, or would fail past the end of the real run."""
+
+    def on_fit_start(self, trainer: Any, pl_module: LightningModule) -> None:
+        trainer.callbacks = [each for each in trainer.callbacks if not isinstance(each, Checkpoint | EarlyStopping)]
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        trainer.fit_loop.max_epochs = -1
+        for config in trainer.lr_scheduler_configs:
+            if config.reduce_on_plateau or isinstance(config.scheduler, OneCycleLR):
+                config.frequency = _NEVER
