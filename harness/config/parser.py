@@ -43,11 +43,11 @@ class Config:
             if last(options, "help"):
                 self._arguments.print_help()
                 raise SystemExit(0)
-            self.config = self._arguments.parse(self._with_absolute_names(without(options, SELECTORS)))
-        if str(self.config.trainer.devices).isdigit():  # the parser leaves it as text
-            self.config.trainer.devices = int(self.config.trainer.devices)
+            self._parsed = self._arguments.parse(self._with_absolute_names(without(options, SELECTORS)))
+        if str(self._parsed.trainer.devices).isdigit():  # the parser leaves it as text
+            self._parsed.trainer.devices = int(self._parsed.trainer.devices)
         self._seed()
-        self.settings = Settings(**{field.name: self.config[field.name] for field in fields(Settings)})
+        self.settings = Settings(**{field.name: self._parsed[field.name] for field in fields(Settings)})
         given_scale = self.settings.loss_scale
         self.loss_scale = None if given_scale is None else read_loss_scale(given_scale)
         self.document = self._document()
@@ -58,16 +58,16 @@ class Config:
 
     @property
     def seed(self) -> int:
-        return int(self.config.seed_everything)
+        return int(self._parsed.seed_everything)
 
     @property
     def batch_size(self) -> int | None:
-        return next(filter(None, map(self.config.get, SHORT_FLAGS["batch_size"])), None)
+        return next(filter(None, map(self._parsed.get, SHORT_FLAGS["batch_size"])), None)
 
     def instantiate_arguments(self) -> dict[str, dict[str, Any]]:
         """The arguments of the trainer, model and data, with any objects that they describe built."""
         with self._guarded():
-            built = self._arguments.instantiate(self.config)
+            built = self._arguments.instantiate(self._parsed)
         arguments = {group: dict(vars(built[group])) if group in built else {} for group in GROUPS}
         for group, choice in self._choices().items():
             if choice and not choice.built_in:
@@ -116,20 +116,20 @@ class Config:
         return options
 
     def _seed(self) -> None:
-        seed = self.config.seed_everything
+        seed = self._parsed.seed_everything
         require(0 <= seed < 2**32, f"seed_everything must be from 0 to {2**32 - 1}, not {seed}.")
         if seed is not False:
-            self.config.seed_everything = seed_everything(None if seed is True else seed, workers=True, verbose=False)
+            self._parsed.seed_everything = seed_everything(None if seed is True else seed, workers=True, verbose=False)
 
     def _document(self) -> dict[str, Any]:
         """The config as it is saved. Given back as `--config`, it asks for the same run."""
-        document = {"format": CONFIG_FORMAT} | self._arguments.dump(self.config)
+        document = {"format": CONFIG_FORMAT} | self._arguments.dump(self._parsed)
         document["trainer"] = {"precision": self.mode.name, **document.pop("trainer")}
         for group, choice in self._choices().items():
             arguments = document.pop(group, None) or {}
             document[group] = choice and {"class_path": choice.name, "init_args": arguments}
         own = [choice.name for choice in self._choices().values() if choice and not choice.built_in]
-        if any(name and ".py:" not in str(name) for name in (*own, self.config.get("data.transform"))):
+        if any(name and ".py:" not in str(name) for name in (*own, self._parsed.get("data.transform"))):
             document["import_path"] = self._import_path
         return document
 
