@@ -5,12 +5,15 @@ import io
 import json
 import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from harness.errors import HarnessError, require
+
+PATIENCE_S = 20.0
 
 
 def cache_folder() -> Path:
@@ -37,6 +40,18 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             f"Could not write {path}: {error.strerror or error}. Any earlier version of it is intact. "
             "Free some space or fix the folder's permissions."
         ) from error
+
+
+def persist(write: Callable[[], None]) -> None:
+    """For a write that has no later chance. A disk is often full for a few seconds only."""
+    deadline = time.monotonic() + PATIENCE_S
+    while True:
+        try:
+            return write()
+        except HarnessError:
+            if time.monotonic() >= deadline:
+                raise
+            time.sleep(PATIENCE_S / 20)
 
 
 def write_text(path: Path, text: str, encoding: str = "utf-8") -> None:

@@ -2,8 +2,28 @@
 
 import math
 import sys
+from contextlib import suppress
+from typing import Any
 
 from tqdm import tqdm
+
+
+class ForgivingStderr:
+    """A log file on a full disk, or a pipe whose reader has left, must not end the work that it reports on."""
+
+    def write(self, text: str) -> None:
+        with suppress(OSError):
+            sys.stderr.write(text)
+
+    def flush(self) -> None:
+        with suppress(OSError):
+            sys.stderr.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(sys.stderr, name)
+
+    def __eq__(self, other: object) -> bool:
+        return other is sys.stderr or isinstance(other, ForgivingStderr)  # how tqdm finds the bars on a stream
 
 
 def progress_bar(description: str, total: float, done: int = 0, unit: str = "step") -> tqdm:
@@ -11,5 +31,12 @@ def progress_bar(description: str, total: float, done: int = 0, unit: str = "ste
     interval = 0.2 if sys.stderr.isatty() else 30
     known = total if math.isfinite(total) else None
     return tqdm(
-        desc=description, total=known, initial=done, unit=unit, mininterval=interval, maxinterval=60, dynamic_ncols=True
+        desc=description,
+        total=known,
+        initial=done,
+        unit=unit,
+        mininterval=interval,
+        maxinterval=60,
+        dynamic_ncols=True,
+        file=ForgivingStderr(),
     )
