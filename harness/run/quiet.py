@@ -1,13 +1,13 @@
 """Keeping the output to what the user can act on."""
 
 import logging
-import os
-import sys
 import warnings
 
 from tqdm import tqdm
 
 from harness.notices import LOGGER
+from harness.progress import ForgivingStderr
+from harness.run.launch import is_first_process
 
 _NOISE = (
     r"`isinstance\(treespec, LeafSpec\)` is deprecated",
@@ -21,6 +21,8 @@ _NOISE = (
     r"You passed in a `val_dataloader` but have no `validation_step`",
     r"You have overridden `\w+_batch_transfer` in `LightningModule` but have passed in",
     r"Using `DistributedSampler` with the dataloaders",
+    r"The `srun` command is available on your system but is not used",
+    r"You're using the WeightAveraging callback, but loading a checkpoint outside",
     r"Precision .* is not supported by the model summary",
 )
 
@@ -32,9 +34,9 @@ class _Notes(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         message = record.getMessage()
-        if message not in self._said and os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) == "0":
+        if message not in self._said and is_first_process():
             self._said.add(message)
-            tqdm.write(f"Note: {message}", file=sys.stderr)
+            tqdm.write(f"Note: {message}", file=ForgivingStderr())
 
 
 def quieten(show_notices: bool = True) -> None:
