@@ -1,11 +1,15 @@
-"""The run folder."""
+"""The run folder: its files' names, and making, locking and following one."""
 
 import errno
 import itertools
+import json
+import os
+import shlex
 import shutil
+import subprocess
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +19,12 @@ from filelock import FileLock, Timeout
 from harness.errors import InputError
 from harness.files import write_text
 
+LOGS = "lightning_logs"
 CONFIG = "config.yaml"
 SUMMARY = "summary.json"
 LAST_CHECKPOINT = Path("checkpoints", "last.ckpt")
-# The workers of a killed run hold its lock for up to five more seconds.
+BEST_CHECKPOINT = Path("checkpoints", "best.ckpt")
+# The other processes of a killed run hold its lock for up to five more seconds.
 _LOCK_WAIT_S = 8
 
 
@@ -26,13 +32,43 @@ def config_text(document: dict[str, Any]) -> str:
     return yaml.safe_dump(document, sort_keys=False, allow_unicode=True)
 
 
-def claim_folder(root: Path, document: dict[str, Any]) -> Path:
-    """Makes the next `version_N`. It appears with its config in place, and two runs never get the same one."""
-    logs = root / "lightning_logs"
+def read_summary(folder: Path) -> dict[str, Any]:
+    """Empty if the run is under way or was killed."""
+    with suppress(OSError, ValueError):
+        if isinstance(summary := json.loads((folder / SUMMARY).read_bytes()), dict):
+            return summary
+    return {}
+
+
+def kept_checkpoint(folder: Path, config: dict[str, Any]) -> Path:
+    """The one that holds a run's result."""
+    monitored = config.get("monitor") or config.get("patience")
+    return folder / (BEST_CHECKPOINT if monitored and (folder / BEST_CHECKPOINT).exists() else LAST_CHECKPOINT)
+
+
+def revision(folder: Path) -> list[tuple[int, ...]]:
+    """Differs once any of the run's files has been replaced."""
+    found = []
+    for name in (CONFIG, SUMMARY, LAST_CHECKPOINT):
+        with suppress(OSError):
+            status = (folder / name).stat()
+            found.append((status.st_ino, status.st_mtime_ns, status.st_size))
+    return found
+
+
+def pasteable(path: Path) -> str:
+    """Quoted for this system's shell."""
+    return subprocess.list2cmdline([str(path)]) if os.name == "nt" else shlex.quote(str(path))
+
+
+def claim_folder(root: Path, document: dict[str, Any], fill: Callable[[Path], object] = lambda folder: None) -> Path:
+    """Makes the next `version_N`. It appears with its config and what `fill` adds, and no two runs get the same one."""
+    logs = root / LOGS
     draft = logs / f".starting-{uuid.uuid4().hex}"
     try:
         draft.mkdir(parents=True)
         write_text(draft / CONFIG, config_text(document))
+        fill(draft)
         numbers = [path.name.removeprefix("version_") for path in logs.glob("version_*")]
         for number in itertools.count(max(map(int, filter(str.isdigit, numbers)), default=-1) + 1):
             try:
@@ -62,3 +98,24 @@ def locked(folder: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+@contextmanager
+def followed(folder: Path) -> Iterator[Callable[[], Path | None]]:
+    """Gives a function that says where the folder is now, or None if it is gone."""
+    if os.name != "posix":  # Windows does not rename a folder that holds an open file
+        yield lambda: folder
+        return
+    handle = os.open(folder, os.O_RDONLY)
+
+    def locate() -> Path | None:
+        for candidate in (folder, Path(os.path.realpath(f"/proc/self/fd/{handle}"))):
+            with suppress(OSError):
+                if os.path.samestat(candidate.stat(), os.fstat(handle)):
+                    return candidate
+        return None
+
+    try:
+        yield locate
+    finally:
+        os.close(handle)
