@@ -1,23 +1,27 @@
 """Checkpoint files: written whole or not at all, and checked when read."""
 
+import copy
+import io
 import pickle
 import zipfile
 from collections.abc import Callable
-from enum import Enum
-from pathlib import Path, PurePath
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
-import numpy as np
+import fsspec
 import torch
 from lightning.pytorch.plugins.io import CheckpointIO
-from torch import Tensor
 
 from harness.errors import HarnessError, InputError, require
-from harness.files import check_format, replacing
+from harness.files import check_format, persist, replacing
 from harness.notices import notice
+from harness.run.plain import plain_checkpoint
 
 CHECKPOINT_FORMAT = 1
-_PLAIN = (type(None), bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size)
+# `state_dict` holds the weights that were evaluated. Where training goes on from others, this key holds those.
+TRAINING_WEIGHTS = "training_state_dict"
+_MOST_WAITING = 3
 
 
 def read_checkpoint(path: Path, weights_only: bool = True) -> dict[str, Any]:
@@ -42,8 +46,21 @@ def read_checkpoint(path: Path, weights_only: bool = True) -> dict[str, Any]:
     return checkpoint
 
 
+def to_continue(checkpoint: dict[str, Any], training: bool) -> dict[str, Any]:
+    """What the Trainer is to load. The run restores the loops itself."""
+    skipped = ("loops",) if training else ("loops", "callbacks")
+    weights = checkpoint.get(TRAINING_WEIGHTS if training else "state_dict", checkpoint["state_dict"])
+    return {key: value for key, value in checkpoint.items() if key not in skipped} | {"state_dict": weights}
+
+
+def is_remote(path: object) -> bool:
+    return "://" in str(path)
+
+
 class CheckpointFiles(CheckpointIO):
     """Does all of the Trainer's saving and loading, that of users' own ModelCheckpoints too.
+
+    A save that fails does not end training. The newest ones wait in memory to be tried again.
 
     Args:
         complete: Adds the harness's part to a checkpoint.
@@ -52,31 +69,76 @@ class CheckpointFiles(CheckpointIO):
 
     def __init__(self, complete: Callable[[dict[str, Any]], None], loaded: dict[str, Any] | None) -> None:
         self.complete, self.loaded = complete, loaded
-        # Raised by the run when it ends. Raised here, it would end a run that may yet manage to save.
-        self.failures: dict[Path, HarnessError] = {}
+        self.on_saved: Callable[[Path], None] = lambda path: None
+        self.failures: dict[str, HarnessError] = {}
+        self._waiting: dict[str, dict[str, Any]] = {}
+        self._own: set[str] = set()
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         self.complete(checkpoint)
-        for key in ("hyper_parameters", "datamodule_hyper_parameters"):
-            for name, value in list(checkpoint.get(key, {}).items()):
-                if not _is_plain(_simplified(value)):
-                    notice(f"Checkpoints leave out the hyperparameter '{name}', which weights_only=True cannot load.")
-                    del checkpoint[key][name]
+        self.write(plain_checkpoint(checkpoint), str(path))
+
+    def write(self, checkpoint: dict[str, Any], path: str) -> None:
+        self._waiting.pop(path, None)
         try:
-            with replacing(Path(path)) as file:
-                _save(_simplified(checkpoint), file)
-            self.failures.pop(Path(path), None)
+            self._write(checkpoint, path)
         except HarnessError as error:
             notice(str(error))
-            self.failures[Path(path)] = error
+            self.failures[path] = error
+            newest = list(self._waiting.items())[1 - _MOST_WAITING :]
+            self._waiting = dict(newest) | {path: copy.deepcopy(checkpoint)}  # on a CPU it shares the live weights
+
+    def _write(self, checkpoint: dict[str, Any], path: str) -> None:
+        if is_remote(path):
+            _upload(checkpoint, path)
+        else:
+            with replacing(Path(path)) as file:
+                _save(checkpoint, file)
+        self.failures.pop(path, None)
+        self._own.add(path)
+        self.on_saved(Path(path))
+
+    def retry(self, patiently: bool = False) -> None:
+        with suppress(HarnessError):
+            persist(self._write_waiting) if patiently else self._write_waiting()
+
+    def _write_waiting(self) -> None:
+        for path in reversed(list(self._waiting)):
+            self._write(self._waiting[path], path)
+            del self._waiting[path]
+
+    def read(self, path: Path) -> dict[str, Any]:
+        """What this process saved itself may hold any object."""
+        return self._waiting.get(str(path)) or read_checkpoint(path, weights_only=str(path) not in self._own)
 
     def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
         loaded, self.loaded = self.loaded, None
-        return loaded or read_checkpoint(Path(path))
+        if loaded or not is_remote(path):
+            return loaded or read_checkpoint(Path(path))
+        with fsspec.open(str(path)) as file:
+            return torch.load(file, map_location="cpu", weights_only=True)
 
     def remove_checkpoint(self, path: Any) -> None:
+        self._waiting.pop(str(path), None)
+        self.failures.pop(str(path), None)
         if not self.failures:  # its replacement may be the one that failed
-            Path(path).unlink(missing_ok=True)
+            with suppress(OSError):
+                if is_remote(path):
+                    system, name = fsspec.core.url_to_fs(str(path))
+                    system.rm(name)
+                else:
+                    Path(path).unlink()
+
+
+def _upload(checkpoint: dict[str, Any], url: str) -> None:
+    content = io.BytesIO()
+    torch.save(checkpoint, content)
+    try:
+        system, name = fsspec.core.url_to_fs(url)
+        system.makedirs(name.rpartition("/")[0], exist_ok=True)
+        system.pipe_file(name, content.getvalue())
+    except Exception as error:  # each store's client has errors of its own
+        raise HarnessError(f"Could not write {url}: {error}.") from error
 
 
 def _save(checkpoint: dict[str, Any], file: Any) -> None:
@@ -84,28 +146,3 @@ def _save(checkpoint: dict[str, Any], file: Any) -> None:
         torch.save(checkpoint, file)
     except RuntimeError as error:  # how torch reports that closing the archive failed, after a write did
         raise error.__context__ if isinstance(error.__context__, OSError) else OSError(error) from None
-
-
-def _simplified(value: Any) -> Any:
-    """With tensors on the CPU, and NumPy numbers, paths and enums as the plain values that `weights_only` loads."""
-    if isinstance(value, Tensor):
-        return value.cpu()
-    if isinstance(value, np.generic):
-        return value.item()
-    if isinstance(value, PurePath | Enum):
-        return value.name if isinstance(value, Enum) else str(value)
-    if type(value) in (list, tuple):
-        return type(value)(map(_simplified, value))
-    if isinstance(value, dict):
-        kind = type(value) if type(value).__name__ in ("OrderedDict", "Counter") else dict
-        simple = kind({key: _simplified(item) for key, item in value.items()})
-        if kind is not dict:
-            vars(simple).update(vars(value))  # a state_dict's record of module versions
-        return simple
-    return value
-
-
-def _is_plain(value: Any) -> bool:
-    if type(value) in (list, tuple, set) or isinstance(value, dict):
-        return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
-    return type(value) in _PLAIN or isinstance(value, Tensor)
