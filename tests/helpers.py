@@ -60,8 +60,13 @@ def weights(folder=RUN):
     return torch.load(Path(folder) / "checkpoints/last.ckpt", weights_only=True)["state_dict"]
 
 
+def events(folder=RUN):
+    (home,) = {path.parent for path in Path(folder).rglob("events*")}
+    return EventAccumulator(str(home)).Reload()
+
+
 def curve(tag, folder=RUN):
-    return [(event.step, event.value) for event in EventAccumulator(str(folder)).Reload().Scalars(tag)]
+    return [(event.step, event.value) for event in events(folder).Scalars(tag)]
 
 
 def flat(tensors):

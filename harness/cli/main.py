@@ -12,7 +12,10 @@ from harness.config.options import shipped_configs
 from harness.errors import Diverged, HarnessError, Interrupted, unknown
 from harness.files import cache_folder
 from harness.precision.modes import MODES
-from harness.run.signals import signals_as_errors
+from harness.progress import ForgivingStderr
+from harness.run import slurm
+from harness.run.launch import is_first_process
+from harness.run.signals import Warned, signals_as_errors
 
 # Each command's module, imported only when it runs, and its job.
 COMMANDS = {
@@ -58,7 +61,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return import_module(f"harness.cli.{COMMANDS[command][0]}").main(command, rest)
     except HarnessError as error:
         # All ranks stop together on these. Any status but 0 would have the launcher kill the rank that writes.
-        if isinstance(error, Diverged | Interrupted) and os.environ.get("LOCAL_RANK", "0") != "0":
+        if isinstance(error, Diverged | Interrupted) and not is_first_process():
             return 0
-        print(error if isinstance(error, Interrupted) else f"Error: {error}", file=sys.stderr)
+        print(error if isinstance(error, Interrupted) else f"Error: {error}", file=ForgivingStderr())
+        if isinstance(error, Warned):
+            print(slurm.requeue(), file=ForgivingStderr())
         return error.exit_status

@@ -5,22 +5,25 @@ from typing import Any
 
 import numpy as np
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 
-from harness.data.loader import ImageLoader
+from harness.data.feed import feed_of
 from harness.errors import require
 from harness.internals.loops import Position
 from harness.notices import notice
+from harness.plugins.scoped import Scoped
 from harness.ranks import gather
 
 
-class Continuation(Callback):
+class Continuation(Scoped):
     """Keeps random state in checkpoints. Given one, it puts the Trainer exactly where that was saved."""
 
     def __init__(self, checkpoint: dict[str, Any] | None) -> None:
+        super().__init__()
+        self.work_left = True
         require(
             not checkpoint or {"loops", "optimizer_states"} <= checkpoint.keys(),
-            "This checkpoint holds weights only, so training cannot continue from it.",
+            "This checkpoint holds weights only, so training cannot continue from it. Use --init_from.",
         )
         self.position = Position.of(checkpoint) if checkpoint else None
         self._random_states = checkpoint.get("random_states", []) if checkpoint else []
@@ -29,16 +32,24 @@ class Continuation(Callback):
         checkpoint["random_states"] = gather(_random_state(trainer.strategy.root_device), trainer.world_size)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        reached = gather(self.position and self.position.total_batches, trainer.world_size)
+        require(
+            len(set(reached)) == 1,
+            "The processes read different checkpoints. Put the run on a disk that all hosts share, and let any "
+            "earlier job that writes to it end first.",
+        )
         if self.position:
             devices = len(self._random_states) or trainer.world_size
             require(devices == trainer.world_size, f"This run must continue on {devices} device(s), as it began.")
-            self.position.restore(trainer, lambda: self._restore_random_state(trainer))
+            self.undo.callback(self.position.restore(trainer, lambda: self._restore_random_state(trainer)))
+            trainer.should_stop = not self.work_left
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self.position:
             return
         self._restore_random_state(trainer)
-        restorable = isinstance(trainer.train_dataloader, ImageLoader) or self.position.loader_states
+        follows_trainer = feed_of(trainer.datamodule).split("train") is not None  # type: ignore[attr-defined]
+        restorable = follows_trainer or self.position.loader_states
         if self.position.batch and not restorable:
             notice(
                 "The training loader cannot be restored, since it has no state_dict and load_state_dict. It starts "

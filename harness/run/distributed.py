@@ -1,26 +1,24 @@
 """What Lightning's DDP needs added for metrics to count every sample once."""
 
-import os
-from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from lightning.pytorch.utilities.data import extract_batch_size
 from torchmetrics import Metric
 
+from harness.data.feed import feed_of
 from harness.errors import require
+from harness.internals.connectors import adjust_logging
 from harness.internals.loops import shard_evaluation_without_padding
+from harness.notices import notice
+from harness.plugins.code_names import names_in
+from harness.plugins.scoped import Scoped
 
-
-def torchrun_layout() -> dict[str, int]:
-    """The Trainer arguments that torchrun's variables imply."""
-    if "TORCHELASTIC_RUN_ID" not in os.environ:
-        return {}
-    devices = int(os.environ["LOCAL_WORLD_SIZE"])
-    return {"devices": devices, "num_nodes": int(os.environ["WORLD_SIZE"]) // devices}
+_COLLECTIVES = ("all_gather", "all_reduce", "all_to_all", "reduce_scatter", "gather_object", "barrier")
 
 
 def check_strategy(strategy: object) -> None:
@@ -32,34 +30,41 @@ def check_strategy(strategy: object) -> None:
     require(works, f"The strategy {name} cannot work with the harness's precision modes. Use auto or ddp.")
 
 
-class ExactEvaluation(Callback):
-    """Shards users' evaluation loaders without padding, and averages what they log over all ranks' samples."""
+class ExactEvaluation(Scoped):
+    """Shards evaluation without padding, and averages what users' modules log over all ranks' samples.
+
+    Code that talks to the other ranks itself counts on equal shards, so for it the padding stays.
+    """
 
     def __init__(self) -> None:
-        self._installed = False
-        self._batch: Any = None
+        super().__init__()
+        self._during_batch = ExitStack()
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if not self._installed:
-            self._installed = True
-            shard_evaluation_without_padding(trainer)
-            pl_module.log = partial(self._log, trainer, pl_module.log)  # type: ignore[method-assign]
-
-    def _log(self, trainer: Trainer, log: Callable[..., None], name: str, value: Any, *args: Any, **named: Any) -> None:
-        averaged = named.get("reduce_fx", "mean") in ("mean", torch.mean) and not named.get("on_step")
-        if self._batch is not None and not isinstance(value, Metric) and averaged and not named.get("rank_zero_only"):
-            # As a float, because Lightning would round the ranks' mean count down.
-            named |= {
-                "sync_dist": True,
-                "batch_size": float(named.get("batch_size") or extract_batch_size(self._batch)),
-            }
-        log(name, value, *args, **named)
+        self.undo.callback(self._during_batch.close)
+        names = names_in(*pl_module.modules(), *trainer.callbacks)  # type: ignore[attr-defined]
+        if collective := next((name for name in sorted(names) if name.startswith(_COLLECTIVES)), None):
+            feed_of(trainer.datamodule).pad_evaluation()  # type: ignore[attr-defined]
+            notice(
+                f"The module calls {collective}, so each device evaluates as many samples as the others. "
+                f"Up to {trainer.world_size - 1} may count twice. One device gives exact figures."
+            )
+        else:
+            self.undo.callback(shard_evaluation_without_padding(trainer))
 
     def _batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, *_: Any) -> None:
-        self._batch = batch
+        self._during_batch.callback(adjust_logging(pl_module, partial(_over_all_ranks, batch)))
 
     def _batch_end(self, *_: Any) -> None:
-        self._batch = None
+        self._during_batch.close()
 
     on_validation_batch_start = on_test_batch_start = _batch_start  # type: ignore[assignment]
     on_validation_batch_end = on_test_batch_end = _batch_end  # type: ignore[assignment]
+
+
+def _over_all_ranks(batch: Any, value: Any, named: dict[str, Any]) -> dict[str, Any]:
+    averaged = named.get("reduce_fx", "mean") in ("mean", torch.mean) and not named.get("on_step")
+    if isinstance(value, Metric) or not averaged or named.get("rank_zero_only"):
+        return named
+    # As a float, because Lightning would round the ranks' mean count down.
+    return named | {"sync_dist": True, "batch_size": float(named.get("batch_size") or extract_batch_size(batch))}

@@ -1,35 +1,38 @@
 """TensorBoard events in the run folder, and each tag's last value."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_only
 from tensorboard.compat.proto.summary_pb2 import Summary
-from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 
-_HEADLINE = ("acc", "time/step_ms", "allocated_peak_mib", "loss", "samples_per_s", "reserved_peak_mib", "skipped_steps")
-_LEADING = ("precision", "model", "batch_size", "device")
+from harness.run.events import EventFile
+from harness.run.hparams import hparams_tab
 
 
 class RunLogger(TensorBoardLogger):
     """Writes nothing until it is given a folder."""
 
-    def __init__(self) -> None:
+    def __init__(self, current_step: Callable[[], int]) -> None:
         super().__init__("", name="", version="", default_hp_metric=False)
         self.latest: dict[str, float] = {}
-        self.steps: dict[str, int | None] = {}
+        self._current_step = current_step
+        self._written: dict[str, tuple[int, float]] = {}
+        self._users_hyperparameters: dict[str, Any] = {}
         self._folder: Path | None = None
+        self._events: EventFile | None = None
         self._writer: Any = None
+        self._drawing = True
 
-    def open(self, folder: Path, events: bool, resume_step: int | None) -> None:
-        """Events of a resumed run from `resume_step` on never reached its checkpoint, so TensorBoard drops them."""
-        self._folder = folder
+    def open(self, folder: Path, events: EventFile | None) -> None:
+        self._folder, self._events = folder, events
         if events:
-            from torch.utils.tensorboard import SummaryWriter
+            from harness.internals.summary_writer import WriterInto  # slow to import
 
-            self._writer = SummaryWriter(str(folder), purge_step=resume_step, max_queue=1000, flush_secs=5)
+            self._writer = WriterInto(events)
 
     @property
     def log_dir(self) -> str:
@@ -43,17 +46,38 @@ class RunLogger(TensorBoardLogger):
     def experiment(self) -> Any:
         return self._writer or _Discard()
 
-    @rank_zero_only
-    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
-        values = {tag: float(value) for tag, value in metrics.items()}
-        fresh = [Summary.Value(tag=tag, simple_value=values[tag]) for tag in values if self.steps.get(tag, -1) != step]
-        if self._writer and fresh:  # as one event, since writing each takes Python time from the training loop
-            self._writer.file_writer.add_summary(Summary(value=fresh), step)
-        self.latest |= values
-        self.steps |= dict.fromkeys(values, step)
+    @property
+    def writes_events(self) -> bool:
+        return self._writer is not None
 
-    def log_hyperparams(self, *args: Any, **kwargs: Any) -> None:
-        """Left to `close`, when the metrics to show beside them are known."""
+    @rank_zero_only
+    def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        values = _flattened(metrics)
+        self.latest |= values
+        if step is None:
+            step = self._current_step()
+        else:
+            values = {tag: value for tag, value in values.items() if self._written.get(tag) != (step, value)}
+        if self._events and values and self._drawing:  # as one event, since each takes time from the training loop
+            self._written |= {tag: (step, value) for tag, value in values.items()}
+            points = [Summary.Value(tag=tag, simple_value=value) for tag, value in values.items()]
+            self._events.add_summary(Summary(value=points), step)
+
+    @contextmanager
+    def off_the_curves(self) -> Iterator[None]:
+        """For values that do not belong to the current step."""
+        self._drawing = False
+        try:
+            yield
+        finally:
+            self._drawing = True
+
+    @rank_zero_only
+    def log_hyperparams(self, params: Any, metrics: Any = None, step: int | None = None) -> None:
+        """Kept for `close`, when the metrics to show beside them are known."""
+        self._users_hyperparameters |= params if isinstance(params, Mapping) else vars(params)
+        if metrics is not None:
+            self.log_metrics(metrics if isinstance(metrics, Mapping) else {"hp_metric": metrics}, step)
 
     def save(self) -> None:
         """Left to the writer's thread, since the device would sit idle during a flush."""
@@ -61,28 +85,26 @@ class RunLogger(TensorBoardLogger):
     def finalize(self, status: str) -> None:
         """Left to `close`: a run calls the Trainer more than once."""
 
-    def close(self, hyperparameters: dict[str, Any]) -> None:
-        if self._writer:
-            for summary in _hparams(hyperparameters, self.latest):
-                self._writer.file_writer.add_summary(summary)
-            self._writer.close()
-            self._writer = None
+    def close(self, hyperparameters: dict[str, Any] | None) -> None:
+        """Without hyperparameters, this session's events are taken back."""
+        if self._events:
+            if hyperparameters:
+                given = self._users_hyperparameters.items()
+                users = {str(key): value for key, value in given if f"model.{key}" not in hyperparameters}
+                for summary in hparams_tab(users | hyperparameters, self.latest):
+                    self._events.add_summary(summary, 0)
+            try:
+                self._writer.close()
+            finally:
+                self._events.finish(keep=bool(hyperparameters))
+                self._events = self._writer = None
 
 
-def _hparams(hyperparameters: dict[str, Any], latest: dict[str, float]) -> tuple[Summary, ...]:
-    """The HParams tab opens on five hyperparameters and five metrics, so those that matter most go first."""
-    from torch.utils.tensorboard.summary import hparams
-
-    metrics = {tag: latest[tag] for ending in _HEADLINE for tag in sorted(latest) if tag.endswith(ending)}
-    given = {key: value for key, value in hyperparameters.items() if value is not None}
-    plain = {key: str(value) if isinstance(value, bool | list | dict) else value for key, value in given.items()}
-    experiment, *session = hparams(plain, metrics or latest)
-    stored = experiment.value[0].metadata.plugin_data
-    content = HParamsPluginData.FromString(stored.content)
-    for info in content.experiment.hparam_infos:
-        info.differs = info.name in _LEADING  # TensorBoard sorts by this, then by name
-    stored.content = content.SerializeToString()
-    return experiment, *session
+def _flattened(metrics: Mapping[str, Any], prefix: str = "") -> dict[str, float]:
+    values: dict[str, float] = {}
+    for tag, value in metrics.items():
+        values |= _flattened(value, f"{prefix}{tag}/") if isinstance(value, dict) else {f"{prefix}{tag}": float(value)}
+    return values
 
 
 class _Discard:

@@ -1,47 +1,69 @@
-"""Starting from a run folder or a checkpoint: its options, and what may change."""
+"""What a run starts from: a run folder, a checkpoint or bare weights, and the options stored with them."""
 
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from harness.config.options import Options, from_mapping, last, read_yaml, single, without
+from harness.config.imports import announcing
+from harness.config.options import Options, from_mapping, last, single, without
 from harness.config.parser import Config
-from harness.errors import InputError, require
-from harness.internals.loops import Position
+from harness.config.yaml_text import read_yaml
+from harness.errors import require
 from harness.notices import notice
 from harness.precision.modes import find_mode
 from harness.run.checkpoints import read_checkpoint
-from harness.run.folder import CONFIG, LAST_CHECKPOINT
+from harness.run.folder import CONFIG, LAST_CHECKPOINT, kept_checkpoint, pasteable, read_summary, revision
+from harness.run.weight_files import WeightFile, read_weights
 
-_TRAINING_ONLY = ("cuda_graph", "compile", "loss_scale", "test_after_fit")
-# Whatever else is in the model or the data would make the run's history untrue.
-_MAY_CHANGE = (
-    "data",
-    "data.num_workers",
-    "data.resident_mib",
-    "data.download_dir",
-    "data.skip_corrupt",
-    "model.num_workers",
-)
-_FIXED_IN_TRAINER = ("accumulate_grad_batches", "limit_train_batches", "overfit_batches")
+_TRAINING_ONLY = """
+cuda_graph compile loss_scale test_after_fit init_from ema monitor monitor_goal patience data.transform
+"""
 
 
 @dataclass(frozen=True)
 class Origin:
-    """What a run starts from. A folder without a checkpoint was stopped before its first save."""
+    """A folder without a checkpoint was stopped before its first save.
+
+    Attributes:
+        initial: The weights of --init_from.
+        data_given: The user's own options name the data.
+        distrusted: Stored options, which may name no code because the user gave the model.
+        summary: The folder's, if it has one.
+        revision: Of the folder's files, from before they were read.
+    """
 
     folder: Path | None = None
     path: Path | None = None
     checkpoint: dict[str, Any] | None = None
+    initial: WeightFile | None = None
+    data_given: bool = False
+    distrusted: Options | None = None
+    summary: dict[str, Any] = field(default_factory=dict)
+    revision: object = None
 
     @property
     def stored(self) -> dict[str, Any]:
         """The harness's part of the checkpoint; empty for one of stock Lightning."""
         return (self.checkpoint or {}).get("harness", {})
+
+    @property
+    def initial_data(self) -> dict[str, Any] | None:
+        """A description of the images that the initial weights were trained on."""
+        return self.initial.data if self.initial else None
+
+    def configure(self, command: str, options: Options) -> Config:
+        with self.naming_imports():
+            return Config(command, options, self.distrusted)
+
+    def naming_imports(self) -> AbstractContextManager[None]:
+        """Meanwhile, code that stored options may have named is announced before it runs."""
+        named_by_file = self.distrusted is None and (self.folder or self.stored.get("config"))
+        return announcing(self.folder or self.path) if named_by_file else nullcontext()
 
 
 def find_origin(command: str, options: Options) -> tuple[Origin, Options]:
@@ -50,43 +72,70 @@ def find_origin(command: str, options: Options) -> tuple[Origin, Options]:
     require(not (resume and given), "Give --resume or --ckpt_path, not both.")
     folder = Path(resume).expanduser() if resume else None
     path = Path(given).expanduser() if given else None
+    document, seen = {}, folder and revision(folder)
     if folder is not None:
         require((folder / CONFIG).is_file(), f"{folder} is not a run folder. Give one like lightning_logs/version_0.")
-        path = folder / LAST_CHECKPOINT
+        document = read_yaml(folder / CONFIG)
+        path = folder / LAST_CHECKPOINT if command == "fit" else kept_checkpoint(folder, document)
         if command == "fit" and not path.exists():
             notice(f"{folder} has no checkpoint yet, so training starts from the beginning.")
             path = None
     trusted = str(last(options, "weights_only")).lower() == "false"
-    origin = Origin(folder, path, read_checkpoint(path, weights_only=not trusted) if path else None)
-    document = read_yaml(folder / CONFIG) if folder else origin.stored.get("config", {})
-    stored = from_mapping(document, command, folder / CONFIG if folder else path)
+    checkpoint = read_checkpoint(path, weights_only=not trusted) if path else None
+    own = (checkpoint or {}).get("harness", {})
+    stored = from_mapping(document or own.get("config", {}), command, folder / CONFIG if folder else path)
+    stored = _still_applying(stored, command, options)
+    distrusted = None
+    if command != "fit" and stored and last(options, "model"):
+        stored = distrusted = _without_code(stored, options)
+    if command != "fit" and path:
+        _say_which_weights(own, path, folder)
+    options = stored + options
+    initial = single(options, "init_from")
+    require(
+        not (initial and checkpoint and command == "fit") or last(stored, "init_from"),
+        "--init_from starts a new run, so it cannot go with --resume or --ckpt_path. Drop one.",
+    )
+    return Origin(
+        folder,
+        path,
+        checkpoint,
+        initial=read_weights(Path(initial).expanduser()) if initial and not checkpoint else None,
+        data_given=last(options[len(stored) :], "data") is not None,
+        distrusted=distrusted,
+        summary=read_summary(folder) if folder else {},
+        revision=seen,
+    ), options
+
+
+def _still_applying(stored: Options, command: str, given: Options) -> Options:
     if command != "fit":
         kept = ("trainer.default_root_dir",)
         stored = [(key, value) for key, value in stored if not key.startswith("trainer.") or key in kept]
-        stored = without(stored, _TRAINING_ONLY)
-    if (precision := single(options, "precision")) and find_mode(precision).name != last(stored, "precision"):
+        stored = without(stored, _TRAINING_ONLY.split())
+        if last(given, "data") not in (None, "synthetic"):
+            stored = without(stored, ["data.samples"])
+    if (precision := single(given, "precision")) and find_mode(precision).name != last(stored, "precision"):
         stored = without(stored, ["loss_scale"])
-    if command != "fit" and last(options, "data") not in (None, "synthetic"):
-        stored = without(stored, ["data.samples"])
-    return origin, stored + options
+    return stored
 
 
-def check_changes(origin: Origin, config: Config) -> None:
-    """Says which settings differ from the checkpoint's, and refuses those that cannot."""
-    if not origin.stored:
-        return
-    old, new = (dict(from_mapping(document, "fit", "")) for document in (origin.stored["config"], config.document))
-    changeable = (*_MAY_CHANGE, "model.lr") if config.model_choice.built_in or config.wraps_network else _MAY_CHANGE
-    for key in (key for key in new if key in old and old[key] != new[key]):
-        moved = key == "model" and Path(old[key]).name == Path(new[key]).name
-        fixed = key.partition(".")[0] in ("model", "data", "seed_everything") and key not in changeable and not moved
-        if fixed or key.removeprefix("trainer.") in _FIXED_IN_TRAINER:
-            raise InputError(
-                f"{key} cannot change from {old[key]} to {new[key]} within a run. Start a new run for that."
-            )
-        source = "the fp32 masters" if find_mode(old["precision"]).masters else "the saved weights"
-        detail = f", converting from {source}" if key == "precision" else ""
-        notice(f"Continuing with {key} changed from {old[key]} to {new[key]}{detail}.")
+def _without_code(stored: Options, given: Options) -> Options:
+    """Drops what the user has replaced, and the code that only training would call."""
+    unused = ["import_path", *(key for key, _ in given)]
+    if any("." in str(last(stored, key)) for key in ("optimizer", "model.optimizer")):
+        unused += ["optimizer", "model.optimizer", "model.optimizer_args"]
+    return without(stored, unused)
+
+
+def _say_which_weights(stored: dict[str, Any], path: Path, folder: Path | None) -> None:
+    if folder and path != folder / LAST_CHECKPOINT and (best := stored.get("best")):
+        notice(
+            f"Using the best weights, from step {best['step']:,} ({best['monitor']} {best['value']:.4g}). "
+            f"For the last ones, pass --ckpt_path {pasteable(folder / LAST_CHECKPOINT)}."
+        )
+    if decay := stored.get("config", {}).get("ema"):
+        notice(f"The weights are the moving average that --ema {decay} kept.")
 
 
 def check_weights_fit(origin: Origin, module: LightningModule, model_name: str) -> None:
@@ -98,15 +147,3 @@ def check_weights_fit(origin: Origin, module: LightningModule, model_name: str) 
             torch.nn.parameter.is_lazy(tensor) or getattr(saved[name], "shape", None) == getattr(tensor, "shape", None)
         )
         require(fits, f"{origin.path} does not fit {model_name}: '{name}' differs. Check --model.")
-
-
-def check_work_left(origin: Origin, position: Position, trainer: Trainer, given: dict[str, Any]) -> None:
-    """Resuming a finished run as it stands is harmless. Asking it for a length that it has passed is refused."""
-    before = origin.stored.get("config", {}).get("trainer", {})
-    asked = any(before.get(key) != given[key] for key in ("max_steps", "max_epochs"))
-    for name, done in (("max_steps", position.global_step), ("max_epochs", position.epoch)):
-        limit = getattr(trainer, name)
-        if limit not in (None, -1) and done >= limit:
-            message = f"The run has reached trainer.{name}={limit}. Raise --trainer.{name} to train further."
-            require(not asked, message)
-            notice(message)

@@ -1,6 +1,5 @@
 """One run of `fit`, `validate`, `test` or `predict`, from options to summary."""
 
-import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -10,79 +9,35 @@ from lightning.pytorch import Callback
 
 from harness import notices
 from harness.config.options import Options
-from harness.config.parser import Config
-from harness.data.module import ImageData
 from harness.errors import Diverged, HarnessError, naming_flags
-from harness.files import write_json, write_text
-from harness.plugins.observers import mark_passive
 from harness.ranks import gather
-from harness.run.assembly import build_data, build_module, check_splits
-from harness.run.checkpoints import CHECKPOINT_FORMAT, CheckpointFiles
-from harness.run.continuation import Continuation
+from harness.report.metrics import stage_of
 from harness.run.failures import explained
-from harness.run.folder import CONFIG, SUMMARY, claim_folder, config_text, locked
-from harness.run.last_step import LastStep
-from harness.run.logger import RunLogger
+from harness.run.findings import save_findings
+from harness.run.folder import locked, revision
+from harness.run.output import Output
+from harness.run.parts import RunParts
 from harness.run.predictions import save_predictions
-from harness.run.resume import check_changes, check_weights_fit, check_work_left, find_origin
-from harness.run.saving import Saver
-from harness.run.signals import signals_as_errors
-from harness.run.summary import hyperparameters, summarise
-from harness.run.trainer import build_trainer, data_request
+from harness.run.summary import hyperparameters, run_label, summarise
+from harness.run.takeover import taking_over
 
 
-class Run:
-    """Building it checks the request and loads the data; nothing is written until `execute`.
+class Run(RunParts):
+    """Nothing is written until `execute`. `job` marks a new folder as a SLURM job's."""
 
-    Args:
-        observers: Passive callbacks of the harness's own, which replace default ones of their type.
-    """
-
-    def __init__(self, command: str, options: Options, observers: Sequence[Callback] = ()) -> None:
-        self.command = command
+    def __init__(
+        self,
+        command: str,
+        options: Options,
+        observers: Sequence[Callback] = (),
+        callbacks: Sequence[Callback] = (),
+        job: str | None = None,
+    ) -> None:
         self.summary: dict[str, Any] = {}
         self.predictions: Path | None = None
-        with naming_flags(), notices.collected() as self._early_notices:
-            self.origin, options = find_origin(command, options)
-            self.config = Config(command, options)
-            try:
-                self._assemble(observers)
-            except (RuntimeError, MemoryError) as error:
-                raise explained(error, self.config)  # noqa: B904 - it may be the same error
-
-    def _assemble(self, observers: Sequence[Callback]) -> None:
-        config, settings, fitting = self.config, self.config.settings, self.command == "fit"
-        if fitting:
-            check_changes(self.origin, config)
-        elif self.origin.checkpoint is None and self.command != "diagnose":
-            notices.notice("No --resume or --ckpt_path was given, so the weights are as the model creates them.")
-        arguments = config.instantiate_arguments()
-        self._given = given = arguments["trainer"]
-        self.logger, self.saver = RunLogger(), Saver(settings.checkpoint_seconds)
-        self.continuation = Continuation(self.origin.checkpoint if fitting else None)
-        skipped = ("loops",) if fitting else ("loops", "callbacks")
-        loaded = self.origin.checkpoint and {k: v for k, v in self.origin.checkpoint.items() if k not in skipped}
-        self.files = CheckpointFiles(self._complete_checkpoint, loaded)
-        self.last_step = LastStep()
-        callbacks = [self.last_step, *map(mark_passive, observers), self.continuation, self.saver]
-        self.trainer = build_trainer(config, given, callbacks, self.files, self.logger)
-        self.precision = self.trainer.precision_plugin
-        self.data = build_data(config, arguments, self.origin, data_request(config, self.trainer))
-        if isinstance(self.data, ImageData):
-            check_splits(config, self.data, self.trainer)
-        self.module = build_module(config, arguments["model"], self.data)
-        check_weights_fit(self.origin, self.module, config.model_choice.name)
-        if position := self.continuation.position:
-            check_work_left(self.origin, position, self.trainer, given)
-
-    def _complete_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint["harness"] = {
-            "format": CHECKPOINT_FORMAT,
-            "precision": self.config.mode.name,
-            "config": self.config.document,
-            "metrics": self.logger.latest,
-            "data": self.data.describe() if isinstance(self.data, ImageData) else None,
-        }
+        self._output: Output | None = None
+        self._job = job
+        super().__init__(command, options, observers, callbacks)
 
     def execute(
         self, folder: Path | None = None, write: bool = True, then: Callable[[], None] | None = None
@@ -96,26 +51,21 @@ class Run:
         with ExitStack() as stack:
             messages = stack.enter_context(notices.collected())
             stack.enter_context(naming_flags())
-            self.folder = self._open_folder(folder, stack) if write else None
+            self.folder = self._open(folder, stack.enter_context(ExitStack())) if write else None
+            stack.enter_context(self.stop.listening())
             error: BaseException | None = None
             try:
-                with signals_as_errors():
-                    self._run_command()
-                    if then:
-                        then()
+                with self.stop.as_errors(), taking_over(self.trainer, self.stop.signals):
+                    self._run_command(then or (lambda: None))
             except BaseException as raised:
                 error = explained(raised, self.config)
+            self.stop.deferred = True  # what is left is writing
+            self.files.retry(patiently=True)
             if self.files.failures and not isinstance(error, Diverged):
                 error = next(iter(self.files.failures.values()))
-            self.summary = summarise(self.config, self.trainer, self.data, error)
-            self.summary |= {
-                "metrics": self.logger.latest,
-                "notices": list(dict.fromkeys([*self._early_notices, *messages])),
-            }
+            self._summarise(error, [*self._early_notices, *messages])
             try:
-                self.logger.close(hyperparameters(self.config, self.summary))
-                if self.folder and self.trainer.is_global_zero:
-                    write_json(self.folder / SUMMARY, self.summary)
+                self._close(error)
             except (HarnessError, OSError) as failure:
                 notices.notice(str(failure))
                 error = error or failure
@@ -123,40 +73,53 @@ class Run:
                 raise error
         return self.summary
 
-    def _open_folder(self, folder: Path | None, stack: ExitStack) -> Path:
-        fitting = self.command == "fit"
-        resumed = self.origin.folder if fitting else None
-        folder = folder or resumed
+    def _open(self, folder: Path | None, held: ExitStack) -> Path:
+        resumed = self.origin.folder if self.fitting and not folder else None
         if self.trainer.is_global_zero:
-            folder = folder or claim_folder(Path(self.trainer.default_root_dir), self.config.document)
-            stack.enter_context(locked(folder))
-            write_text(folder / CONFIG, config_text(self.config.document))
-            (folder / SUMMARY).unlink(missing_ok=True)  # it would be stale if this run were killed
-            position = self.continuation.position
-            resume_step = (position.logged_steps if position else 0) if resumed else None
-            self.logger.open(folder, self._given["logger"] is not False, resume_step)
-            self.logger.latest |= self.origin.stored.get("metrics", {}) if resumed else {}
-        folder = folder or Path()  # other ranks write nothing
-        if fitting and self._given["enable_checkpointing"] is not False and not self._given["fast_dev_run"]:
-            self.saver.folder = folder
-        return folder
+            if resumed:
+                held.enter_context(locked(resumed))
+                if revision(resumed) != self.origin.revision:  # whoever held the lock has written since
+                    self._prepare()
+            self._output = output = Output(self.config.document, Path(self.trainer.default_root_dir), held)
+            if resumed:
+                output.resume(resumed)
+                self.logger.latest |= self.origin.stored.get("metrics", {})
+            elif folder:
+                output.begin_in(folder)
+            else:
+                output.begin_new(self.origin.path if self.fitting else None, self._job)
+            position = self.fitting and self.fitting.continuation.position
+            step, draws = position.logged_steps if position else 0, self._given["logger"] is not False
+            self.logger.open(output.locate(), output.open_events(run_label(self.config), step) if draws else None)
+            self.files.on_saved = output.on_saved
+        if self.fitting and self._given["enable_checkpointing"] is not False and not self._given["fast_dev_run"]:
+            self.fitting.saver.locate = self._locate
+        return self._locate()
 
-    def _run_command(self) -> None:
-        trainer, module = self.trainer, self.module
-        common: dict[str, Any] = {"datamodule": self.data, "ckpt_path": self.origin.path}
-        if self.command == "fit":
-            trainer.fit(module, **common)
-            self._evaluate_final_weights()
+    def _locate(self) -> Path:
+        return self._output.locate() if self._output else Path()  # other ranks write nothing
+
+    def _run_command(self, then: Callable[[], None]) -> None:
+        trainer, module, origin = self.trainer, self.module, self.origin
+        if self.fitting:
+            self.fitting.train(trainer, module, self.data)
+            if self._idle and not self._tests_anew:
+                return
+            self.fitting.evaluate_kept_weights(trainer, self.evaluate)
         elif self.command == "diagnose":
-            if self.origin.checkpoint:
-                module.load_state_dict(self.origin.checkpoint["state_dict"], strict=module.strict_loading)
+            if origin.checkpoint:
+                module.load_state_dict(origin.checkpoint["state_dict"], strict=module.strict_loading)
             trainer.fit(module, datamodule=self.data)
         elif self.command == "predict":
-            by_rank = gather(trainer.predict(module, **common), trainer.world_size)
-            if self.folder and trainer.is_global_zero:
-                self.predictions = save_predictions(self.folder, by_rank, module, self.data)
+            by_rank = gather(trainer.predict(module, datamodule=self.data, ckpt_path=origin.path), trainer.world_size)
+            if self._output:
+                self.predictions = save_predictions(self._locate(), by_rank, module, self.data)
         else:
-            self.evaluate(self.command, self.origin.path)
+            self.evaluate(self.command, origin.path)
+        then()
+        if self.folder:
+            save_findings(self._locate(), trainer, self.logger.experiment if self.logger.writes_events else None)
+        trainer.strategy.barrier()  # the other ranks end with the first
 
     def evaluate(self, stage: str, checkpoint: Path | None = None) -> None:
         """`stage` is validate or test."""
@@ -164,18 +127,41 @@ class Run:
         if self._given["fast_dev_run"]:  # it turns the loggers off
             self.logger.latest |= {tag: value for result in results for tag, value in result.items()}
 
-    def _evaluate_final_weights(self) -> None:
-        trainer = self.trainer
-        # Lightning does not validate when max_steps ends an epoch early.
-        stale = self.last_step.validated_at != trainer.global_step
-        if (
-            stale
-            and trainer.enable_validation
-            and (not isinstance(self.data, ImageData) or self.data.has_labelled("val"))
-        ):
-            self.evaluate("validate")
-        if self.config.settings.test_after_fit:
-            self.evaluate("test")
-        for tag, value in self.logger.latest.items():
-            if tag.startswith(("val", "test")) and "loss" in tag and not math.isfinite(value):
-                raise Diverged(f"The final weights give a {tag} of {value}. Run `harness diagnose`, or lower --lr.")
+    @property
+    def _idle(self) -> bool:
+        """Whether this is a finished run with nothing left to train."""
+        finished = self.origin.summary.get("status") == "finished"
+        return bool(self.fitting and not self.fitting.continuation.work_left and finished and self.folder)
+
+    @property
+    def _tests_anew(self) -> bool:
+        tested = any(stage_of(tag) == "test" for tag in self.origin.summary.get("metrics", {}))
+        return self.config.settings.test_after_fit and not tested
+
+    def _summarise(self, error: BaseException | None, said: list[str]) -> None:
+        fitting, origin = self.fitting, self.origin
+        self.summary = summarise(self.config, self.trainer, self.data, error) | {
+            "checkpoint": origin.path and str(origin.path),
+            "init_from": self.initial and self.initial.account,
+            "ema": self.config.settings.ema if fitting else origin.stored.get("config", {}).get("ema"),
+            "best": fitting.best if fitting else None,
+            "stopped_early": bool(fitting and fitting.stopped_early),
+            "metrics": self.logger.latest,
+            "notices": list(dict.fromkeys(said)),
+        }
+        if self._idle and not error:
+            tests = {tag: value for tag, value in self.logger.latest.items() if stage_of(tag) == "test"}
+            earlier = origin.summary | {"metrics": tests | origin.summary.get("metrics", {})}
+            self.summary |= {key: value for key, value in earlier.items() if key != "notices"}
+
+    def _close(self, error: BaseException | None) -> None:
+        if not (output := self._output):
+            return
+        trained = bool(self.fitting and self.fitting.last_step.trained)
+        self.folder = output.locate()
+        if output.leaves_no_trace(error, trained) or (self._idle and not self._tests_anew):
+            self.logger.close(None)
+            output.take_back()
+        else:
+            self.logger.close(hyperparameters(self.config, self.summary))
+            output.close(self.summary, with_config=not error and not self._idle, patient=not self.files.failures)

@@ -1,20 +1,17 @@
-"""SIGINT and SIGTERM."""
+"""SIGINT, SIGTERM, and SLURM's warning that a job is about to end."""
 
+import os
 import signal
 import threading
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from harness.errors import Interrupted
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-
-
-def handle_signals(handler: Callable[[int, Any], None]) -> None:
-    if threading.current_thread() is threading.main_thread():
-        for signum in _SIGNALS:
-            signal.signal(signum, handler)
+STOPS = (signal.SIGINT, signal.SIGTERM)
+_IMPATIENCE_S = 1.0
 
 
 class Stop(KeyboardInterrupt):
@@ -25,23 +22,80 @@ class Stop(KeyboardInterrupt):
         self.signum = signum
 
 
-def stop_at_once(signum: int, frame: Any) -> None:
-    raise Stop(signum)
+class Warned(Interrupted):
+    """SLURM's warning arrived, so the job should be requeued."""
+
+
+def slurm_warning() -> int | None:
+    return signal.SIGUSR1 if "SLURM_JOB_ID" in os.environ else None
+
+
+class StopRequest:
+    """Stops at once, except while `deferred`: then it notes the signal, and only a later one stops at once.
+
+    Args:
+        warning: The signal that asks for the job to be requeued.
+    """
+
+    def __init__(self, warning: int | None) -> None:
+        self.warning, self.deferred, self.signum = warning, False, 0
+        self.signals: Collection[int] = {*STOPS, *filter(None, (warning, slurm_warning()))}
+        self._stop_asked_at: float | None = None
+
+    def __call__(self, signum: int, frame: Any) -> None:
+        first, self.signum = not self.signum, self.signum or signum
+        # Launchers pass on a signal that the process group also got, and SLURM follows its warning with SIGTERM.
+        now, before = time.monotonic(), self._stop_asked_at
+        impatient = signum in STOPS and before is not None and now - before > _IMPATIENCE_S
+        if signum in STOPS and before is None:
+            self._stop_asked_at = now
+        if impatient or (first and not self.deferred):
+            raise Stop(signum)
+
+    def error(self, signum: int, advice: str = "") -> Interrupted:
+        return (Warned if signum == self.warning else Interrupted)(signum, advice)
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        with _handled(self.signals, self):
+            yield
+
+    @contextmanager
+    def as_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Stop as stop:
+            raise self.error(stop.signum) from None
+        except SystemExit as error:
+            if isinstance(error.__context__, Stop):  # Lightning turns a KeyboardInterrupt into status 1
+                raise self.error(error.__context__.signum) from None
+            raise
 
 
 @contextmanager
 def signals_as_errors() -> Iterator[None]:
-    previous = [signal.getsignal(signum) for signum in _SIGNALS]
-    handle_signals(stop_at_once)
+    request = StopRequest(slurm_warning())
+    with request.as_errors(), request.listening():
+        yield
+
+
+@contextmanager
+def _handled(signals: Collection[int], handler: Callable[[int, Any], None]) -> Iterator[None]:
+    in_main = threading.current_thread() is threading.main_thread()
+    previous = {signum: signal.signal(signum, handler) for signum in signals if in_main}
     try:
         yield
-    except Stop as stop:
-        raise Interrupted(stop.signum) from None
-    except SystemExit as error:
-        if isinstance(error.__context__, Stop):  # Lightning turns a KeyboardInterrupt into status 1
-            raise Interrupted(error.__context__.signum) from None
-        raise
     finally:
-        if threading.current_thread() is threading.main_thread():
-            for signum, handler in zip(_SIGNALS, previous, strict=True):
-                signal.signal(signum, handler)
+        for signum, earlier in previous.items():
+            signal.signal(signum, earlier)
+
+
+@contextmanager
+def held(signals: Collection[int]) -> Iterator[None]:
+    """Processes started meanwhile are deaf to these signals from their first instruction."""
+    previous = signal.pthread_sigmask(signal.SIG_BLOCK, signals) if os.name == "posix" else None
+    try:
+        yield
+    finally:
+        if previous is not None:
+            signal.pthread_sigmask(signal.SIG_SETMASK, previous)

@@ -7,6 +7,7 @@ import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.plugins import CheckpointIO, Precision
+from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from harness.config.parser import Config
@@ -14,12 +15,19 @@ from harness.data.request import DataRequest
 from harness.errors import InputError, require
 from harness.notices import notice
 from harness.plugins.observers import is_own_network, is_passive
-from harness.run.distributed import ExactEvaluation, check_strategy, torchrun_layout
+from harness.run.checkpoints import is_remote
+from harness.run.distributed import ExactEvaluation, check_strategy
+from harness.run.launch import layout
 from harness.run.logger import RunLogger
 from harness.run.progress import Progress
+from harness.run.signals import slurm_warning
 from harness.trainer import Trainer, as_list
 
 DEFAULT_EPOCHS = 5
+_NOT_NEGATIVE = """
+gradient_clip_val log_every_n_steps val_check_interval overfit_batches
+limit_train_batches limit_val_batches limit_test_batches limit_predict_batches
+"""
 
 
 def build_trainer(
@@ -30,7 +38,7 @@ def build_trainer(
     callbacks = [*callbacks, *as_list(given["callbacks"])]
     if given["enable_progress_bar"] is not False and not any(isinstance(each, ProgressBar) for each in callbacks):
         callbacks.append(Progress(logger))
-    arguments: dict[str, Any] = given | (torchrun_layout() if given["devices"] == 1 else {})
+    arguments: dict[str, Any] = given | (layout() if given["devices"] == 1 else {})
     arguments |= {
         "callbacks": callbacks,
         "plugins": [files, *as_list(given["plugins"])],
@@ -43,7 +51,7 @@ def build_trainer(
         trainer = Trainer(**_own_arguments(config), **arguments)
     except InputError:
         raise
-    except (MisconfigurationException, ValueError, TypeError) as error:
+    except (MisconfigurationException, ValueError, TypeError, RuntimeError, ImportError) as error:
         reason = " ".join(str(error).split())
         if any(word in reason.lower() for word in ("gpu", "cuda")):
             raise InputError(
@@ -55,6 +63,13 @@ def build_trainer(
     if trainer.world_size > 1:
         trainer.callbacks.append(ExactEvaluation())  # type: ignore[attr-defined]
     return trainer
+
+
+def requeue_signal(given: dict[str, Any]) -> int | None:
+    for plugin in as_list(given["plugins"]):
+        if isinstance(plugin, SLURMEnvironment) and slurm_warning():
+            return plugin.requeue_signal if plugin.auto_requeue else None
+    return slurm_warning()
 
 
 def _own_arguments(config: Config) -> dict[str, Any]:
@@ -95,9 +110,18 @@ def _refuse_impossible(given: dict[str, Any]) -> None:
     check_strategy(given["strategy"])
     for name in ("max_steps", "max_epochs", "limit_train_batches"):
         require(given[name] != 0, f"trainer.{name} is 0, so nothing would be trained. Give a positive number.")
-    require(given["accumulate_grad_batches"] >= 1, "trainer.accumulate_grad_batches must be at least 1.")
-    for name in ("gradient_clip_val", "log_every_n_steps"):
-        require((given[name] or 0) >= 0, f"trainer.{name} cannot be negative.")
+    for name in ("accumulate_grad_batches", "check_val_every_n_epoch", "num_nodes"):
+        require(given[name] is None or given[name] >= 1, f"trainer.{name} must be at least 1, not {given[name]}.")
+    for name in _NOT_NEGATIVE.split():
+        require(not isinstance(given[name], int | float) or given[name] >= 0, f"trainer.{name} must be 0 or more.")
+    require(
+        given["val_check_interval"] != 0,
+        "trainer.val_check_interval cannot be 0. To turn validation off, pass --trainer.limit_val_batches 0.",
+    )
+    require(
+        not is_remote(given["default_root_dir"]),
+        "trainer.default_root_dir must be a local folder. Give a ModelCheckpoint that URL as its dirpath.",
+    )
     require(not given["barebones"], "trainer.barebones would turn off the summary and health checks. Leave it false.")
     for plugin in as_list(given["plugins"]):
         own = isinstance(plugin, Precision | CheckpointIO)

@@ -11,7 +11,6 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugins.hparams import metadata
 
 from harness import Classifier
@@ -20,7 +19,21 @@ from harness.config.options import from_arguments, shipped_configs
 from harness.config.parser import Config
 from harness.models.catalogue import find_network
 from harness.study.plan import make_plan
-from tests.helpers import LAST, ROOT, RUN, SUBJECTS, TINY, cli, curve, run, start, summary, weights, write_images
+from tests.helpers import (
+    LAST,
+    ROOT,
+    RUN,
+    SUBJECTS,
+    TINY,
+    cli,
+    curve,
+    events,
+    run,
+    start,
+    summary,
+    weights,
+    write_images,
+)
 
 
 def test_help_and_report_do_not_import_torch():
@@ -58,7 +71,7 @@ def test_the_bare_command_learns_in_a_folder_with_the_users_own_names():
         assert curve(tag)[-1][1] == pytest.approx(result["metrics"][tag], rel=0.5)
     assert {"numerics/loss_scale", "numerics/skipped_steps", "numerics/grad_norm"} <= result["metrics"].keys()
     assert "memory/allocated_peak_mib" not in result["metrics"]
-    shown = EventAccumulator(str(RUN)).Reload().PluginTagToContent("hparams")
+    shown = events().PluginTagToContent("hparams")
     experiment = metadata.parse_experiment_plugin_data(shown[metadata.EXPERIMENT_TAG])
     tags = [info.name.tag for info in experiment.metric_infos]
     assert tags[:2] == ["val/acc", "time/step_ms"] and set(tags) <= result["metrics"].keys()
@@ -193,11 +206,27 @@ def test_later_options_win_and_a_saved_config_asks_for_the_same_run(capsys):
         (f"fit --model {SUBJECTS}:Fixed --batch_size 4", "--batch_size cannot apply"),
         (f"fit --model {SUBJECTS}:Regression --channels_last true", "cannot apply"),
         (f"fit --model {SUBJECTS}:ClipsByHand --trainer.gradient_clip_val 1", "manual optimization"),
+        (f"fit {TINY} --trainer.val_check_interval 1000", "must be less than or equal to the number of the training"),
+        (f"fit {TINY} --trainer.val_check_interval 0", "cannot be 0"),
+        (f"fit {TINY} --trainer.check_val_every_n_epoch 0", "at least 1"),
+        (f"fit {TINY} --trainer.limit_val_batches -1", "0 or more"),
+        (f"fit {TINY} --trainer.limit_val_batches 0.001", "Please increase"),
+        (f"fit {TINY} --model.num_classes -4", "cannot be -4"),
+        (f"fit {TINY} --trainer.callbacks EarlyStopping --trainer.callbacks.monitor val_loss", "Choose from.*val/loss"),
+        (f"fit {TINY} --trainer.callbacks EarlyStopping --trainer.callbacks.monitor score", "`score`.*not available"),
+        (f"fit {TINY} --trainer.callbacks ModelCheckpoint --trainer.callbacks.monitor score", "could not find"),
+        (f"fit {TINY} --trainer.callbacks ModelCheckpoint --trainer.callbacks.dirpath nosuch://x", "not known"),
+        (f"fit {TINY} --trainer.default_root_dir memory://runs", "must be a local folder"),
+        (f"fit {TINY} --monitor val/acc_typo", "Choose from.*val/acc"),
+        (f"fit {TINY} --monitor val/thing", "--monitor_goal max"),
+        (f"fit {TINY} --patience 2 --trainer.limit_val_batches 0", "need validation"),
+        (f"fit {TINY} --ema 99", "between 0 and 1"),
+        (f"fit {TINY} --init_from blank.yaml", "cannot read blank.yaml"),
         ("fit --resume empty", "not a run folder"),
         ("bench --kind trian", "Did you mean 'train'"),
         ("compare --repeats 0", "at least 1"),
         ("compare --metric val/thing", "--goal max or --goal min"),
-        ("report empty", "Cannot read"),
+        ("report empty", "holds nothing"),
     ],
 )
 def test_bad_input_gets_one_line_and_status_2(line, message, capsys):
@@ -213,7 +242,7 @@ def test_bad_input_gets_one_line_and_status_2(line, message, capsys):
     }
     for name, text in configs.items():
         Path(f"{name}.yaml").write_text(text)
-    assert cli(line) == 2
+    assert cli(f"{line} --trainer.enable_progress_bar false" if TINY in line else line) == 2
     (error,) = [line for line in capsys.readouterr().err.splitlines() if not line.startswith("Note")]
     assert re.search(message, error), error
 

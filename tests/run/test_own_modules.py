@@ -91,7 +91,7 @@ def test_two_processes_match_one_at_twice_the_batch(precision):
         launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
         arguments = f"-m harness {line} --batch_size 8 --trainer.accelerator cpu".split()
         finish(subprocess.Popen([*launcher, *arguments], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True))
-    assert [path.name for path in RUN.parent.iterdir()] == ["version_0"] and len(list(RUN.glob("events*"))) == 1
+    assert [path.name for path in RUN.parent.iterdir()] == ["version_0"] and len(list(RUN.rglob("events*"))) == 1
     first, one = flat(build(line).module.state_dict()), run(line)
     assert relative_error(flat(weights()) - first, flat(weights(one.folder)) - first) < (
         1e-5 if precision == "32" else 5e-3

@@ -1,7 +1,6 @@
 """Interruptions, checkpoints and resuming."""
 
 import errno
-import multiprocessing
 import os
 import random
 import re
@@ -9,37 +8,19 @@ import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from harness import files
 from harness.errors import InputError
 from harness.run import folder
 from harness.run.checkpoints import read_checkpoint
 from tests import subjects
 from tests.helpers import LAST, RUN, SUBJECTS, TINY, cli, curve, flat, run, start, summary, weights, write_images
-
-
-def in_new_process(line):
-    """Forked from a server that has only imported the libraries, since importing takes longer than these runs."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tests.helpers", "torch._dynamo", "torch.utils.tensorboard"])
-    process = context.Process(target=_exit_with_status, args=(line, dict(os.environ)))
-    process.start()
-    return process
-
-
-def _exit_with_status(line, environment):
-    os.environ.update(environment)
-    multiprocessing.set_start_method("fork", force=True)
-    torch.set_num_threads(1)
-    raise SystemExit(cli(line))
-
-
-def status_of(line):
-    process = in_new_process(line)
-    process.join()
-    return process.exitcode
+from tests.run.processes import in_new_process, status_of
+from tests.run.subjects import OWN
 
 
 def assert_same_checkpoint(first, second):
@@ -100,9 +81,9 @@ def test_twenty_hard_kills_each_leave_a_run_that_resumes():
     )
     moments, reached = random.Random(0), 0
     for kill in range(20):
-        before = set(RUN.glob("events*"))
+        before = set(RUN.rglob("events*"))
         process = in_new_process(f"fit --resume {RUN}" if kill else line)
-        while set(RUN.glob("events*")) == before:
+        while set(RUN.rglob("events*")) == before:
             assert process.is_alive()
             time.sleep(0.005)
         time.sleep(moments.uniform(0, 0.3) if kill else 0)
@@ -125,7 +106,7 @@ def test_overrides_are_applied_or_refused():
     with pytest.raises(InputError, match=r"Raise --trainer\.max_steps"):
         run(f"fit --resume {RUN} --trainer.max_steps 2")
     before = weights()
-    assert "has reached" in run(f"fit --resume {RUN}").summary["notices"][0]
+    assert "Nothing left to do. The run has reached" in run(f"fit --resume {RUN}").summary["notices"][-1]
     done = run(f"fit --resume {RUN} --trainer.max_steps 5 --precision 32 --lr 1e-30")
     assert (done.summary["steps"], done.summary["precision"]) == (5, "32")
     assert any("converting from the fp32 masters" in text for text in done.summary["notices"])
@@ -162,6 +143,30 @@ def test_a_users_loader_resumes_exactly_or_says_that_it_cannot(data, stop, exact
     assert subjects.Regression.load_from_checkpoint(LAST).first.weight.dtype == torch.float32
 
 
+@pytest.mark.parametrize("stop", [12, 17, 24])
+@pytest.mark.parametrize("ends_late", [False, True])
+def test_a_loader_with_state_continues_from_an_epochs_end_too(stop, ends_late):
+    line = f"fit --model {SUBJECTS}:Regression --data {OWN}.Reshuffled --data.ends_late {ends_late}"
+    run(f"{line} --trainer.max_steps {stop}")
+    run(f"fit --resume {RUN} --trainer.max_steps 40")
+    assert_same_checkpoint(RUN, run(f"{line} --trainer.max_steps 40").folder)
+
+
+def test_an_epoch_shorter_than_its_length_is_named_and_counts_as_done():
+    line = f"fit --model {OWN}.EndsShort --trainer.max_epochs"
+    assert "ended after 5 of the 12 batches" in run(f"{line} 1").summary["notices"][0]
+    assert "val/loss" in summary()["metrics"]
+    run(f"fit --resume {RUN} --trainer.max_epochs 2")
+    assert_same_checkpoint(RUN, run(f"{line} 2").folder)
+
+
+def test_the_hint_is_quoted_for_the_systems_shell(monkeypatch):
+    path = Path("my runs")
+    assert folder.pasteable(path) == "'my runs'"
+    monkeypatch.setattr(folder, "os", SimpleNamespace(name="nt"))
+    assert folder.pasteable(path) == '"my runs"'
+
+
 @pytest.mark.parametrize("code", [errno.ENOSPC, errno.EACCES])
 def test_a_failed_save_is_reported_and_keeps_the_previous_checkpoint(code, monkeypatch, capsys):
     run(f"fit {TINY} --trainer.max_steps 2")
@@ -177,9 +182,10 @@ def test_a_failed_save_is_reported_and_keeps_the_previous_checkpoint(code, monke
             return self.file.write(data)
 
     monkeypatch.setattr(torch, "save", lambda value, file: save(value, Failing(file)))
+    monkeypatch.setattr(files, "PATIENCE_S", 0)
     assert cli(f"fit --resume {RUN} --trainer.max_steps 4") == 1
     assert f"last.ckpt: {os.strerror(code)}" in capsys.readouterr().err
-    assert (LAST.read_bytes(), list(LAST.parent.iterdir()), summary()["status"]) == (before, [LAST], "failed")
+    assert (LAST.read_bytes(), list(LAST.parent.iterdir()), summary()["status"]) == (before, [LAST], "finished")
 
 
 def test_damage_and_newer_formats_are_named():

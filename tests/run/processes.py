@@ -1,0 +1,55 @@
+"""Commands in processes of their own, started quickly."""
+
+import multiprocessing
+import os
+import socket
+import time
+
+import torch
+
+from tests.helpers import cli
+
+
+def in_new_process(line, **variables):
+    """Forked from a server that has only imported the libraries, since importing takes longer than these runs."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["tests.helpers", "torch._dynamo", "torch.utils.tensorboard"])
+    process = context.Process(target=_exit_with_status, args=(line, dict(os.environ) | variables))
+    process.start()
+    return process
+
+
+def _exit_with_status(line, environment):
+    os.setsid()
+    os.environ.clear()
+    os.environ.update(environment)
+    multiprocessing.set_start_method("fork", force=True)
+    torch.set_num_threads(1)
+    raise SystemExit(cli(line))
+
+
+def ended(process):
+    process.join(120)
+    process.kill()
+    return process.exitcode
+
+
+def status_of(line, **variables):
+    return ended(in_new_process(line, **variables))
+
+
+def wait_for(condition, process):
+    while not condition():
+        assert process.is_alive()
+        time.sleep(0.01)
+
+
+def srun(line, **variables):
+    """Two tasks of one SLURM step."""
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = str(free.getsockname()[1])
+    step = {"SLURM_JOB_ID": "77", "SLURM_JOB_NAME": "train", "SLURM_NNODES": "1", "SLURM_NODEID": "0"}
+    step |= dict.fromkeys(("SLURM_NTASKS", "SLURM_NTASKS_PER_NODE", "SLURM_STEP_NUM_TASKS"), "2")
+    step |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port} | variables
+    return [in_new_process(line, **step, SLURM_PROCID=rank, SLURM_LOCALID=rank) for rank in "01"]
