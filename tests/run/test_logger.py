@@ -1,0 +1,40 @@
+"""What a run shows in TensorBoard, and says about its data."""
+
+from tensorboard.backend.event_processing.event_multiplexer import EventMultiplexer
+from tensorboard.plugins.hparams import metadata
+
+from harness.run import starvation
+from tests.helpers import RUN, SUBJECTS, cli, curve, events, run, summary
+from tests.run.subjects import OWN
+
+
+def test_values_without_a_step_are_all_written_and_own_metrics_reach_hparams():
+    run(f"fit --model {OWN}.Chatty --trainer.max_epochs 2")
+    assert curve("stepless") == [(step, step % 12 // 2) for step in range(24)]
+    shown = events().PluginTagToContent("hparams")
+    tags = [
+        info.name.tag for info in metadata.parse_experiment_plugin_data(shown[metadata.EXPERIMENT_TAG]).metric_infos
+    ]
+    assert tags[0] == "val_psnr" and {"sharpness", "time/data_wait_share"} <= set(tags)
+
+
+def test_the_run_list_tells_runs_apart():
+    line = f"fit --model {SUBJECTS}:Regression --trainer.max_steps 1"
+    run(f"{line} --precision bf16-mixed")
+    assert run(f"{line} --name '../lr 0.1'").summary["name"] == "../lr 0.1"
+    run(f"{line} --name Checkpoints")
+    run(f"validate --resume {RUN}")
+    run(f"fit --resume {RUN} --trainer.max_steps 2 --precision 32")
+    assert sorted(EventMultiplexer().AddRunsFromDirectory("lightning_logs").Runs()) == [
+        "version_0/Regression_bf16-mixed",
+        "version_1/_lr 0.1",
+        "version_2/Checkpoints_",
+        "version_3/Regression_bf16-mixed_validate",
+    ]
+
+
+def test_a_starved_run_says_so(capsys, monkeypatch):
+    monkeypatch.setattr(starvation, "_FIRST_LOOK_S", 0.1)
+    assert cli(f"fit --model {OWN}.Stalls --trainer.max_epochs 2") == 0
+    share, printed = summary()["timing"]["data_wait_share"], capsys.readouterr()
+    assert printed.err.count("Starved for data") == 1 and f"waiting for data {share:.0%}" in printed.out
