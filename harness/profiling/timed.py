@@ -1,5 +1,6 @@
 """The step as `fit` runs it: timed undisturbed, and then traced."""
 
+import gc
 import time
 from contextlib import ExitStack
 from typing import Any
@@ -61,6 +62,7 @@ class TimedSteps(Scripted):
             yield from batches((10 if device.type == "cuda" else 3) * cycle)
             while self.stopwatch.warming_up:
                 yield
+            gc.collect()  # a full collection is rare in a real run, and would dominate a short timing
             began = synchronized_clock(device)
             for _ in range(_QUEUED_BATCHES):
                 if time.perf_counter() - began < _SETTLING_SECONDS:

@@ -1,5 +1,6 @@
 """Running a job in a process of its own, which ends with this one."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -94,6 +95,7 @@ def _end_with_parent() -> None:
 
 def _work(job: str, packed: bytes, environment: dict[str, str], sender: Connection) -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
+    gc.freeze()  # one full collection over the inherited modules takes as long as a short run
     os.environ.clear()  # the server's may be from an earlier study
     os.environ.update(environment)
     # A cell's loaders should start their workers as they do under `fit`.
