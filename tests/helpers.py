@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from lightning.pytorch import Callback
+from lightning.pytorch import Callback, seed_everything
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -110,3 +110,17 @@ class Losses(Callback):
 
     def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
         self.values.append(outputs["loss"].item())
+
+
+def quiet_trainer(kind, device="cpu", **options):
+    silent = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    return kind(**{"accelerator": device, "devices": 1, "enable_model_summary": False} | silent | options)
+
+
+def fitted(kind, build_module, device="cpu", **options):
+    """A seeded module after training under this kind of Trainer. `module.start` holds its first weights."""
+    seed_everything(0, verbose=False)
+    module = build_module()
+    module.start = {name: value.clone() for name, value in module.state_dict().items()}
+    quiet_trainer(kind, device, **options).fit(module)
+    return module

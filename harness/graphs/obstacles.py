@@ -11,11 +11,12 @@ from torch import fx
 from harness.internals.dynamo import traced_frames
 
 WAITS = "it waits for the GPU, as .item(), .cpu(), `if tensor` and a copy from the host do"
+DRAWS = "it draws random numbers in Python"
 _OURS = (str(Path(torch.__file__).parent), str(Path(__file__).parent.parent), "<")
 _PLAIN_WORDS = {
     r"synchroniz|data.dependent|during CUDA graph capture|Tensor\.item|tolist": WAITS,
     r"numpy": "it uses NumPy",
-    r"random": "it draws random numbers in Python",
+    r"random": DRAWS,
     r"RNN": "recurrent layers cannot be traced",
 }
 
@@ -37,8 +38,10 @@ def explain(error: BaseException) -> NotReplayable:
     frames = traced_frames(error) or traceback.extract_tb(error.__traceback__)
     source = _last_foreign((frame.filename, frame.lineno, frame.line) for frame in frames)
     first_lines = " ".join(str(error).strip().splitlines()[:2])
+    if "random." in (source or ""):
+        return NotReplayable(DRAWS, source)
     for pattern, reason in _PLAIN_WORDS.items():
-        if re.search(pattern, first_lines, re.IGNORECASE) or (pattern == "random" and "random" in (source or "")):
+        if re.search(pattern, first_lines, re.IGNORECASE):
             return NotReplayable(reason, source)
     summary = str(error).strip().partition("\n")[0].rstrip(".")[:160]
     return NotReplayable(f"a replay could not repeat what it does ({summary})", source)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.utils._pytree import tree_leaves
 
-from harness.graphs.obstacles import WAITS, NotReplayable, source_of
+from harness.graphs.obstacles import DRAWS, WAITS, NotReplayable, source_of
 from harness.internals.dynamo import example, is_argument
 
 # Autocast narrows every floating operand of these.
@@ -64,13 +64,23 @@ def narrowed_weights(graph: fx.Graph, inputs: list[Any], dtype: torch.dtype) -> 
     ]
 
 
+def drop_passed_inputs(graph: fx.Graph) -> dict[int, int]:
+    """Takes out the results that are inputs, as after `self.count += 1`. Maps their positions to the inputs'."""
+    given = {id(example(node)): at for at, node in enumerate(placeholders(graph)) if not example(node).requires_grad}
+    outputs = results(graph)
+    passed = {at: given[id(example(node))] for at, node in enumerate(outputs) if id(example(node)) in given}
+    graph.output_node().args = (tuple(node for at, node in enumerate(outputs) if at not in passed),)
+    return passed
+
+
 def check_replayable(graph: fx.Graph, inputs: list[Any], device: torch.device, taps_activations: bool) -> None:
     """Raises if a replay would freeze something that changes from call to call."""
     for node, value in zip(placeholders(graph), inputs, strict=True):
         plain = type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided and not value.is_nested
         if not plain or value.device != device or "random_value" in str(node.target):
             source = next(filter(None, map(source_of, node.users)), None)
-            raise NotReplayable("it takes a value from the host on each call, or a tensor that is not dense", source)
+            other = "it takes a value from the host on each call, or a tensor that is not dense"
+            raise NotReplayable(DRAWS if "random_value" in str(node.target) else other, source)
     for node in graph.nodes:
         values = tree_leaves(example(node))
         sizes = [size for tensor in tensors_of(node) for size in tensor.shape]

@@ -44,6 +44,7 @@ class Segment:
         graph = module.graph
         self._state = reading.state_inputs(graph, inputs)
         self._stand_ins = reading.narrowed_weights(graph, inputs, settings.copies.dtype) if settings.copies else []
+        self._passed = reading.drop_passed_inputs(graph)
         self._wants_compiling = settings.compile()
         self.channels_last = settings.channels_last and not self._wants_compiling and use_channels_last(graph)
         if settings.recorder and not self._wants_compiling:
@@ -59,6 +60,12 @@ class Segment:
         self._captures: dict[Slot, Captured] = {}
 
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
+        outputs = list(self._compute(inputs))
+        for at, source in self._passed.items():
+            outputs.insert(at, inputs[source])
+        return outputs
+
+    def _compute(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         self.runs += 1
         recorder = self.settings.recorder
         if not self._settled and not self._settle():

@@ -108,7 +108,7 @@ class TracedCall:
         size, alone = len(list(self.owner.modules())), sum(key[0] == training for key in self._kinds) == 1
         cautious = 0 if self.settings.eager or (alone and training) else size // 8 if alone else min(100, size // 2)
         calls = self._calls[training] - kind.first_call + 1
-        if kind.misses < (2 + cautious) * 4**wasted or kind.misses < _LEAST_SHARE * calls:
+        if kind.misses < (2 + cautious) * (4 if wasted == 1 else 1) or kind.misses < _LEAST_SHARE * calls:
             return False
         if wasted >= _MAX_WASTED or len(self.segments) >= _MAX_TRACES:
             source = self._traces and self._traces.changing_line()

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import re
+import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
@@ -52,7 +53,11 @@ class Traces:
         """Where the value was read whose guard last failed."""
         failures = torch._dynamo.utils.guard_failures.get(self._call.__code__) or []
         found = re.search(r"#\s+(.+?)\s+# (\S+):(\d+) in", str(failures[-1])) if failures else None
-        return f"{found[2]}:{found[3]}: `{found[1]}`" if found else None
+        if not found:
+            return None
+        files = (str(vars(module).get("__file__")) for module in list(sys.modules.values()) if module)
+        whole = next((file for file in files if file.endswith(found[2])), found[2])  # Dynamo cuts off its start
+        return f"{whole}:{found[3]}: `{found[1]}`"
 
     def forget(self) -> None:
         torch._dynamo.reset_code(self._call.__code__)

@@ -1,0 +1,16 @@
+from contextlib import nullcontext
+
+import pytest
+
+from harness.graphs import recorder
+from harness.precision.arithmetic import Arithmetic
+from tests.graphs.tape import TapeRecorder
+
+
+@pytest.fixture
+def graphs(device, monkeypatch):
+    """The device, with tapes in place of CUDA graphs on a CPU."""
+    if device == "cpu":
+        monkeypatch.setattr(recorder, "recorder_for", TapeRecorder)
+        monkeypatch.setattr(Arithmetic, "_emulation", nullcontext)  # it has to see every operation
+    return device

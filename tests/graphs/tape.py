@@ -1,0 +1,81 @@
+"""A CUDA graph's semantics on a CPU: a tape of operations on fixed memory, with all of the Python frozen."""
+
+from contextlib import nullcontext
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+
+def pinned(tensor):
+    """The same memory, whatever later happens to the tensor."""
+    with torch.inference_mode(False):
+        blank = torch.empty(0, dtype=tensor.dtype)
+        return blank.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def storages(values):
+    tensors = [each for each in tree_leaves(values) if isinstance(each, torch.Tensor)]
+    return {each.untyped_storage()._cdata: each.untyped_storage() for each in tensors}
+
+
+class Tape(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.operations, self.before, self.made = [], {}, {}
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if operation is torch.ops.aten._local_scalar_dense.default or operation is torch.ops.aten.nonzero.default:
+            raise RuntimeError("called a synchronizing CUDA operation")
+        read = storages((args, kwargs))
+        for key in read.keys() - self.before.keys() - self.made.keys():
+            self.before[key] = read[key], read[key].clone()
+        arguments = tree_map_only(torch.Tensor, pinned, (args, kwargs))
+        result = operation(*args, **kwargs)
+        new = {key: storage for key, storage in storages(result).items() if key not in read}
+        self.made |= new
+        if new or (operation._schema.is_mutable and torch.Tag.inplace_view not in operation.tags):
+            self.operations.append((operation, *arguments, tree_map_only(torch.Tensor, pinned, result)))
+        return result
+
+    def rewind(self):
+        """A capture computes nothing, so what it allocated holds rubbish."""
+        for storage, saved in self.before.values():
+            storage.copy_(saved)
+        for storage in self.made.values():
+            storage.fill_(255)
+        self.before = self.made = None
+
+    def replay(self):
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            for operation, args, kwargs, results in self.operations:
+                for result, value in zip(tree_leaves(results), tree_leaves(operation(*args, **kwargs)), strict=True):
+                    if isinstance(result, torch.Tensor) and value is not None and result.data_ptr() != value.data_ptr():
+                        result.copy_(value)
+
+
+class TapeRecorder:
+    leaving_room = nullcontext
+    random_state, set_random_state = staticmethod(torch.get_rng_state), staticmethod(torch.set_rng_state)
+
+    def __init__(self, device):
+        self.device, self.capturing = device, False
+
+    def new_pool(self):
+        return None
+
+    def give_back_memory(self):
+        pass
+
+    def is_capturing(self):
+        return self.capturing
+
+    def capture(self, work, pool):
+        tape, self.capturing = Tape(), True
+        try:
+            with torch.random.fork_rng([]), tape:
+                return tape.replay, work()
+        finally:
+            self.capturing = False
+            tape.rewind()

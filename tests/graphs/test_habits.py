@@ -1,0 +1,47 @@
+"""With no flags, a user's module is replayed and ends as it does in eager training."""
+
+import lightning as L
+import pytest
+import torch
+
+import harness
+from tests.graphs import habits
+from tests.helpers import fitted, flat, relative_error
+
+
+def train(kind, habit, device, **options):
+    return fitted(kind, habit, device, max_epochs=2, **dict(habit.trainer_options), **options)
+
+
+def assert_alike(ours, reference, tolerance):
+    for actual, expected in ((ours.state_dict(), reference.state_dict()), (ours.seen, reference.seen)):
+        assert relative_error(flat(actual), flat(expected)) < tolerance
+    counts = [[int(each) for each in (*m.seen, *m.buffers()) if each.dtype == torch.long] for m in (ours, reference)]
+    assert counts[0] == counts[1]
+
+
+@pytest.mark.parametrize("habit", habits.HABITS)
+def test_a_habit_gives_stock_lightnings_result(graphs, habit):
+    ours = train(harness.Trainer, habit, graphs)
+    assert_alike(ours, train(L.Trainer, habit, graphs), 2e-5)
+    assert bool(ours.trainer.summary["replay"]["training"]) == habit.replayed, ours.trainer.summary["replay"]
+
+
+ON_WORKING_COPIES = """
+Accumulates CallsTwice EditsGradients Gan HooksAGradient PenalisesGradientsLater RebindsData TiesWeights
+ViewsFeatureMaps WritesThroughData
+"""
+
+
+@pytest.mark.parametrize(
+    "habit",
+    [
+        pytest.param(each, marks=[] if each.__name__ in ON_WORKING_COPIES.split() else pytest.mark.gpu)
+        for each in habits.HABITS
+    ],
+)
+def test_a_habit_in_a_master_mode_gives_the_eager_result(graphs, habit):
+    options = {"precision": "bf16-master"} if graphs == "cpu" else {"precision": "16-master", "loss_scale": 256}
+    ours = train(harness.Trainer, habit, graphs, **options)
+    assert_alike(ours, train(harness.Trainer, habit, graphs, cuda_graph=False, **options), 3e-3)
+    assert bool(ours.trainer.summary["replay"]["training"]) == habit.replayed, ours.trainer.summary["replay"]
