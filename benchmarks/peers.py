@@ -1,7 +1,8 @@
-"""The alternatives to `fit`, each with its best settings. All train with SGD, momentum 0.9."""
+"""The alternatives to `fit`, each with its best settings. All but one train with SGD, momentum 0.9."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import lightning as L
@@ -69,14 +70,37 @@ def graph_loop(network: nn.Module, batch: Batch, clock: Clock, compiled: bool) -
         return cross_entropy(network(images), labels)
 
     step = _amp_step(network, torch.compile(loss_of) if compiled else loss_of, fused=True)
+    return clock.run(_captured(partial(step, images, labels)))
+
+
+def adamw_graph_loop(
+    network: nn.Module, batch: Batch, loss_of: Callable[..., Tensor], clock: Clock, compiled: bool
+) -> float:
+    """The same in bf16, with fused AdamW."""
+    network.to("cuda", memory_format=torch.channels_last)  # type: ignore[call-overload]
+    inputs = batch[0].contiguous(memory_format=torch.channels_last) if batch[0].ndim == 4 else batch[0]
+    optimizer = torch.optim.AdamW(network.parameters(), torch.tensor(1e-4, device="cuda"), fused=True, capturable=True)
+    loss_of = torch.compile(loss_of) if compiled else loss_of
+
+    def step() -> None:
+        optimizer.zero_grad()
+        with torch.autocast("cuda", torch.bfloat16, cache_enabled=False):
+            loss = loss_of(network, inputs, batch[1])
+        loss.backward()
+        optimizer.step()
+
+    return clock.run(_captured(step))
+
+
+def _captured(step: Callable[[], object]) -> Callable[[], None]:
     torch.cuda.synchronize()
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     with torch.cuda.stream(stream):
         for _ in range(3):
-            step(images, labels)
+            step()
     with torch.cuda.graph(graph, stream=stream):
-        step(images, labels)
-    return clock.run(graph.replay)
+        step()
+    return graph.replay
 
 
 class StockModule(L.LightningModule):
