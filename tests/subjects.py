@@ -276,12 +276,12 @@ class Restorable:
 
 
 class Graphable(L.LightningModule):
-    """Logs in every common way. `habit` adds something that a graph cannot hold."""
+    """Logs in every common way."""
 
-    def __init__(self, habit: str = "none", optimizer: str = "SGD", one_cycle: bool = False):
+    def __init__(self, optimizer: str = "SGD", one_cycle: bool = False):
         super().__init__()
-        self.habit, self.optimizer, self.one_cycle = habit, optimizer, one_cycle
-        self.network, self.accuracy, self.outputs = Tiny(10), MulticlassAccuracy(10), []
+        self.optimizer, self.one_cycle = optimizer, one_cycle
+        self.network, self.accuracy = Tiny(10), MulticlassAccuracy(10)
 
     def training_step(self, batch, batch_idx):
         logits = self.network(batch[0])
@@ -289,17 +289,7 @@ class Graphable(L.LightningModule):
         self.log("train/batch_acc", self.accuracy(logits, batch[1]))
         self.log("train/acc", self.accuracy, on_step=False, on_epoch=True)
         self.log("train/loss", loss, on_epoch=True, prog_bar=True)
-        if self.habit == "item":
-            self.log("train/number", loss.item())
-        if self.habit == "append":
-            self.outputs.append(loss.detach())
-        if self.habit == "random":
-            loss = loss * random.random()
-        return loss * (1 + batch_idx) if self.habit == "batch_idx" else loss
-
-    def on_after_batch_transfer(self, batch, dataloader_idx):
-        size = 4 + self.global_step % 12 if self.habit == "shapes" else None
-        return batch[0][:size], batch[1][:size]
+        return loss
 
     def configure_optimizers(self):
         optimizer = getattr(torch.optim, self.optimizer)(self.parameters(), lr=0.01)

@@ -40,7 +40,7 @@ def _cuts(graph: fx.Graph) -> set[fx.Node]:
     """Each repeated block's last product. What follows it fuses with the next block, so it goes with that."""
     calls: dict[tuple, list[fx.Node]] = defaultdict(list)
     for node in graph.nodes:
-        for key, (_, kind) in node.meta.get("nn_module_stack", {}).items():
+        for key, (_, kind) in node.meta.get("nn_module_stack", {}).items() if node.op != "placeholder" else ():
             calls[key, kind].append(node)
     alike: dict[tuple, list[fx.Node]] = defaultdict(list)
     for nodes in calls.values():

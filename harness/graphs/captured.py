@@ -180,7 +180,7 @@ class Captured:
 
 def _leaf(tensor: Tensor, copied: bool) -> Tensor:
     data = (
-        torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
+        torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device).zero_()
         if copied
         else tensor.detach()
     )

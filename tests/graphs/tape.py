@@ -24,6 +24,10 @@ class Tape(TorchDispatchMode):
         super().__init__()
         self.operations, self.before, self.made = [], {}, {}
 
+    @classmethod
+    def ignore_compile_internals(cls):
+        return True
+
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         if operation is torch.ops.aten._local_scalar_dense.default or operation is torch.ops.aten.nonzero.default:

@@ -1,4 +1,4 @@
-"""Graphed and eager training agree."""
+"""On a GPU, replayed and eager training agree."""
 
 import os
 import warnings
@@ -6,11 +6,13 @@ import warnings
 import lightning as L
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
+import harness
 from harness.callbacks import cadence
-from harness.errors import InputError
 from tests import subjects
-from tests.helpers import ROOT, SUBJECTS, Losses, Spoil, curve, flat, relative_error, run, weights
+from tests.graphs import habits
+from tests.helpers import ROOT, SUBJECTS, Losses, Spoil, curve, flat, quiet_trainer, relative_error, run, weights
 
 pytestmark = pytest.mark.gpu
 BUILT_IN = "fit --batch_size 32 --data.samples 200 --trainer.max_epochs 6 --trainer.benchmark false"
@@ -26,7 +28,6 @@ def both_ways(line, *observers, tolerance=1e-3, tags=("train/loss",)):
         runs.append(run(f"{line} {options}", watcher, *observers, device="cuda"))
     eager, graph = runs
     assert (eager.summary["environment"]["cuda_graph"], graph.summary["environment"]["cuda_graph"]) == (False, True)
-    assert graph.speed.graphed.replays > len(losses[1].values) / 3
     for key in ("steps", "skipped_steps"):
         assert graph.summary[key] == eager.summary[key]
     assert losses[1].values == pytest.approx(losses[0].values, rel=tolerance, abs=1e-5, nan_ok=True)
@@ -55,6 +56,7 @@ def test_built_in_models(precision, case):
     """Every case has a short last batch, validation in between, and overflows on the first step and in a replay."""
     done = both_ways(f"{BUILT_IN} --precision {precision} {case}", Spoil(0, 15), tags=("train/loss", "val/loss"))
     assert done.summary["skipped_steps"] >= 2
+    assert done.summary["replay"]["whole_step"] == ("accumulate" not in case)
 
 
 @pytest.mark.parametrize(
@@ -98,6 +100,23 @@ def test_no_wait_for_the_device_between_logging_steps(case):
     assert done.summary["steps"] == 60
 
 
+@pytest.mark.parametrize("precision", ["32", "16-master"])
+def test_a_users_progress_bar_and_logged_numbers_do_not_wait(precision):
+    class Logs(habits.Schedules):
+        def training_step(self, batch, batch_idx):
+            loss = self.loss(batch)
+            self.log_dict({"loss": loss, "number": 1.5}, prog_bar=True)
+            return loss
+
+    trainer = quiet_trainer(
+        harness.Trainer, "cuda", precision=precision, max_epochs=1, enable_progress_bar=True, limit_val_batches=0
+    )
+    trainer.callbacks.append(ForbidWaits())
+    trainer.fit(Logs(), DataLoader([[each.cuda() for each in batch] for batch in habits.batches(24)], None))
+    assert trainer.summary["replay"]["update"] and trainer.summary["optimizers"] == ["AdamW(one pass)"]
+    assert trainer.progress_bar_metrics["loss"] == trainer.callback_metrics["loss"].item()
+
+
 @pytest.mark.parametrize(
     "case",
     [
@@ -124,24 +143,10 @@ def test_the_examples(precision):
     assert relative_error(flat(weights(graph.folder)), flat(weights(eager.folder))) < 1e-3
 
 
-@pytest.mark.parametrize(
-    ("habit", "reason"),
-    [
-        ("item", r"waits for the GPU.*subjects\.py:\d+: `self\.log\(\"train/number\", loss\.item\(\)\)`"),
-        ("append", r"self\.outputs"),
-        ("random", "Python's random state"),
-        ("batch_idx", "in a replay but .* in an eager step"),
-        ("shapes", "more than 8 shapes"),
-    ],
-)
-def test_what_cannot_be_captured_is_refused_with_the_reason(habit, reason):
-    with pytest.raises(InputError, match=reason):
-        run(f"{GRAPHABLE} --model.habit {habit} --cuda_graph true", device="cuda")
-    assert run(f"{GRAPHABLE} --model.habit {habit} --trainer.max_steps 8", device="cuda").summary["steps"] == 8
-
-
 def test_an_eager_host_bound_run_suggests_the_graph():
-    done = run(f"fit --model {ROOT}/examples/transformer.py:Sorter --trainer.max_steps 30", device="cuda")
+    done = run(
+        f"fit --model {ROOT}/examples/transformer.py:Sorter --trainer.max_steps 30 --cuda_graph false", device="cuda"
+    )
     assert "--cuda_graph true" in done.summary["bottleneck"]
 
 

@@ -1,0 +1,110 @@
+"""What cannot be replayed runs eagerly, is reported, and loses no step."""
+
+import subprocess
+import sys
+
+import lightning as L
+import pytest
+import torch
+from torch import nn
+
+import harness
+from harness.errors import InputError
+from harness.graphs.recorder import Recorder
+from tests.graphs import habits, two_ranks
+from tests.graphs.tape import TapeRecorder
+from tests.graphs.test_habits import assert_alike, train
+from tests.helpers import flat, relative_error
+
+
+def test_the_summary_names_the_parts_and_the_line_that_held_one_back(graphs):
+    summary = train(harness.Trainer, habits.BranchesOnValues, graphs).trainer.summary
+    assert summary["replay"]["training"] == summary["replay"]["evaluation"] == ["net.blocks.0", "net.blocks.1"]
+    (held,) = summary["replay"]["held_back"]
+    assert held["part"] == "net" and "waits for the GPU" in held["reason"]
+    assert held["source"].startswith(f"{habits.__file__}:") and "x[0, 0] > -1" in held["source"]
+    assert len(summary["notices"]) == 1
+
+
+@pytest.mark.parametrize("error", [RuntimeError("planted"), torch.OutOfMemoryError("planted")])
+@pytest.mark.parametrize("failing", [1, 2], ids=["forward", "backward"])
+def test_a_capture_that_fails_midway_loses_no_step(graphs, monkeypatch, error, failing):
+    kind, calls = Recorder if graphs == "cuda" else TapeRecorder, []
+    capture = kind.capture
+
+    def capture_badly(self, work, pool):
+        def spoilt():
+            result = work()
+            calls.append(result is not None)
+            if calls[-1] and sum(calls) == failing:
+                raise type(error)(str(error))
+            return result
+
+        return capture(self, spoilt, pool)
+
+    monkeypatch.setattr(kind, "capture", capture_badly)
+    ours = train(harness.Trainer, habits.Plain, graphs)
+    assert_alike(ours, train(L.Trainer, habits.Plain, graphs), 2e-5)
+    assert len(ours.trainer.summary["notices"]) == 1 and not ours.trainer.summary["replay"]["training"]
+
+
+def test_insisting_on_graphs_stops_if_nothing_can_be_replayed(device):
+    class Branches(nn.Linear):
+        def forward(self, x):
+            return super().forward(x if x.sum() > 0 else -x)
+
+    class Hopeless(habits.Plain):
+        network = staticmethod(lambda: Branches(8, 2))
+
+    with pytest.raises(
+        InputError, match=r"x\.sum\(\) > 0.*cuda_graph=False" if device == "cuda" else "cuda_graph=True"
+    ):
+        train(harness.Trainer, Hopeless, device, cuda_graph=True)
+
+
+def test_shapes_that_never_repeat_are_never_traced(graphs, monkeypatch):
+    class Ragged(habits.Plain):
+        sizes = range(2, 14)
+
+    monkeypatch.setattr(torch, "compile", lambda *_, **__: pytest.fail("It was traced."))
+    ours = train(harness.Trainer, Ragged, graphs, limit_val_batches=0, max_steps=12)
+    assert ours.trainer.summary["replay"]["training"] == []
+
+
+def test_compiling_takes_in_the_loss_and_compiles_a_repeated_block_once(graphs, monkeypatch):
+    class Deep(habits.Plain):
+        @staticmethod
+        def network():
+            blocks = [nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 8), nn.LayerNorm(8)) for _ in range(8)]
+            return nn.Sequential(*blocks, nn.Linear(8, 2))
+
+        def training_step(self, batch, batch_idx):
+            self.log("loss", loss := self.loss(batch))
+            return loss
+
+        def on_train_batch_end(self, *_):
+            self.seen.append(self.trainer.callback_metrics["loss"])
+
+    compile_, regions = torch.compile, []
+
+    def counting(function, **options):
+        regions.extend([] if "backend" in options else [function])
+        return compile_(function, **{"backend": "aot_eager" if graphs == "cpu" else "inductor"} | options)
+
+    monkeypatch.setattr(torch, "compile", counting)
+    ours = train(harness.Trainer, Deep, graphs, compile=True, max_steps=10)
+    assert_alike(ours, train(L.Trainer, Deep, graphs, max_steps=10), 1e-3)
+    replay = ours.trainer.summary["replay"]
+    assert replay["compiled"] == replay["training"] == ["training_step"]
+    assert len(regions) == 3  # the first block, those after it, and the head with the loss
+
+
+@pytest.mark.parametrize("precision", ["32", pytest.param("16-master", marks=pytest.mark.gpu)])
+def test_two_processes_replay_and_match_one_at_twice_the_batch(device, precision):
+    subprocess.run([sys.executable, "-m", "tests.graphs.two_ranks", device, precision], check=True, timeout=240)
+    one = two_ranks.train(L.Trainer, device)
+    for rank in (0, 1):
+        weights, replay = torch.load(f"rank{rank}.pt")
+        moves = (flat(each) - flat(one.start) for each in (weights, one.state_dict()))
+        assert relative_error(*moves) < (1e-5 if precision == "32" else 1e-2)
+        assert "net" in replay["training"] and bool(replay["held_back"]) == (rank == 1)
