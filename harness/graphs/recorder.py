@@ -18,8 +18,8 @@ Replay = Callable[[], None]
 class Recorder:
     """Captures on a stream of its own. Replays run on the caller's."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.device, self._stream = device, torch.cuda.Stream(device)
+    def __init__(self, device: torch.device, on_capture: Callable[[], None]) -> None:
+        self.device, self._stream, self._on_capture = device, torch.cuda.Stream(device), on_capture
         self._eager_bytes = 0
 
     def new_pool(self) -> Any:
@@ -29,6 +29,7 @@ class Recorder:
 
     def capture(self, work: Callable[[], Result], pool: Any) -> tuple[Replay, Result]:
         """Runs `work`'s Python once. Nothing happens on the device until a replay, whether or not it succeeds."""
+        self._on_capture()
         with own_blas_scratch():
             graph, result = self._capture(work, pool[0])
         return graph.replay, result
@@ -90,8 +91,8 @@ class Recorder:
         torch.cuda.default_generators[self.device.index].set_state(state)
 
 
-def recorder_for(device: torch.device) -> Recorder | None:
-    return Recorder(device) if device.type == "cuda" else None
+def recorder_for(device: torch.device, on_capture: Callable[[], None]) -> Recorder | None:
+    return Recorder(device, on_capture) if device.type == "cuda" else None
 
 
 @contextmanager

@@ -64,7 +64,7 @@ class Replay(Scoped):
         compiling = self.compile and fitting and not precision.emulated
         if self.compile and fitting and not compiling:
             notice("Compilation is off: a CPU emulates half precision, and that cannot be compiled.")
-        graphs = None if self.cuda_graph is False else recorder.recorder_for(device)
+        graphs = None if self.cuda_graph is False else recorder.recorder_for(device, self._leave_out_of_timings)
         if not graphs and not compiling:
             return
         distributed = isinstance(trainer.strategy, DDPStrategy)

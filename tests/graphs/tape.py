@@ -63,7 +63,7 @@ class TapeRecorder:
     leaving_room = nullcontext
     random_state, set_random_state = staticmethod(torch.get_rng_state), staticmethod(torch.set_rng_state)
 
-    def __init__(self, device):
+    def __init__(self, device, on_capture):
         self.device, self.capturing = device, False
 
     def new_pool(self):
