@@ -38,7 +38,8 @@ class Fitting:
         self.saver = Saver(settings.checkpoint_seconds, files, stop)
         averaged = origin.checkpoint["state_dict"] if origin.checkpoint and _had_average(origin) else None
         self.average = MovingAverage(settings.ema, averaged) if settings.ema else None
-        self.monitor = Monitor(settings, self._save_best) if settings.monitor or settings.patience else None
+        monitored = settings.monitor or settings.patience
+        self.monitor = Monitor(settings, logger.latest, self._save_best) if monitored else None
         self.stopped_early = bool(origin.stored.get("stopped_early"))
         if self.monitor and origin.folder and origin.checkpoint and (origin.folder / BEST_CHECKPOINT).exists():
             self.monitor.continue_from(files.read(origin.folder / BEST_CHECKPOINT).get("harness", {}).get("best"))

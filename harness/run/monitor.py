@@ -1,7 +1,7 @@
 """`--monitor` and `--patience`: keeping the best weights, and stopping when they no longer improve."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -18,15 +18,16 @@ class Monitor(Callback):
     """
     Attributes:
         best: The tag, its goal, and the best value with its step.
+        latest: Each tag's last value, for the validation after `fit`, when Lightning has forgotten training's.
         save: Saves the current weights as the best.
     """
 
-    def __init__(self, settings: Settings, save: Callable[[Trainer], None]) -> None:
+    def __init__(self, settings: Settings, latest: Mapping[str, float], save: Callable[[Trainer], None]) -> None:
         self.monitor, self.patience, self.save = settings.monitor or DEFAULT_TAG, settings.patience, save
         self.goal = settings.monitor_goal or goal_of(self.monitor)
         require(self.goal, f"Should {self.monitor} rise or fall? Pass --monitor_goal max or --monitor_goal min.")
         self.best: dict[str, Any] | None = None
-        self.waited = 0
+        self.latest, self.waited = latest, 0
         self.watching, self.latest_is_best = True, False
 
     def continue_from(self, best: dict[str, Any] | None) -> None:
@@ -42,9 +43,11 @@ class Monitor(Callback):
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.sanity_checking or not self.watching:
             return
-        if self.monitor not in trainer.callback_metrics:
-            raise _not_logged("--monitor", self.monitor, trainer.callback_metrics)
-        value, best = trainer.strategy.broadcast(float(trainer.callback_metrics[self.monitor])), self.best
+        logged = {**(self.latest if trainer.state.fn != "fit" else {}), **trainer.callback_metrics}
+        value = trainer.strategy.broadcast(float(logged[self.monitor]) if self.monitor in logged else None)
+        if value is None:
+            raise _not_logged("--monitor", self.monitor, logged)
+        best = self.best
         sign = 1 if self.goal == "max" else -1
         self.latest_is_best = math.isfinite(value) and (best is None or sign * value > sign * best["value"])
         if self.latest_is_best:

@@ -102,6 +102,11 @@ def test_the_best_is_kept_without_checkpoints_and_may_be_the_last_steps():
     assert run(f"{BEST} --patience 9 --trainer.max_steps 80").summary["metrics"]["test/step"] == 80
 
 
+def test_a_tag_of_training_can_be_monitored():
+    done = run(f"fit --model {SUBJECTS}:Regression --monitor train/loss --trainer.max_steps 17").summary
+    assert (done["best"]["step"], done["best"]["value"]) == (17, done["metrics"]["train/loss"])
+
+
 def test_patience_is_the_same_after_a_kill_that_left_the_best_ahead():
     run(f"{BEST} --trainer.max_epochs 1")
     shutil.copy(run(BEST).folder / BEST_CHECKPOINT, RUN / BEST_CHECKPOINT)
