@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import re
 import warnings
 from enum import Enum
 from pathlib import Path, PurePath
@@ -13,10 +12,11 @@ from jsonargparse import ArgumentError, Namespace
 from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser
 
+from harness.config.complaints import explain
 from harness.config.namespaces import gathered, namespace_parameters, parameters, untyped_parameters
 from harness.config.options import STUDY_OPTIONS, UNSAVED, Options, without_unsaved
 from harness.config.settings import Settings
-from harness.errors import InputError, unknown
+from harness.errors import InputError, unknown, users_frames
 from harness.precision.modes import MODES
 
 # Where each short flag goes: the first of these that the model or the data accepts.
@@ -76,14 +76,19 @@ class Arguments:
         known = list(self._parser.get_defaults().keys())
         for group, typed in self._groups.items():
             options = gathered(options, group, typed)
-        given = [(self._resolve(key, known), value) for key, value in options]
+        given = [(self._resolve(key, known), _as_text(value)) for key, value in options]
         try:
-            return self._parser.parse_args([f"--{key}={_as_text(value)}" for key, value in given])
+            return self._parser.parse_args([f"--{key}={value}" for key, value in given])
         except ArgumentError as error:
-            raise _explain(error, dict(given)) from None
+            raise explain(error, dict(given)) from None
 
     def instantiate(self, parsed: Namespace) -> Namespace:
-        return self._parser.instantiate(parsed)
+        try:
+            return self._parser.instantiate(parsed)
+        except ValueError as error:
+            if users_frames(error):
+                raise
+            raise explain(error, {}) from None
 
     def dump(self, parsed: Namespace) -> dict[str, Any]:
         with warnings.catch_warnings():
@@ -105,7 +110,8 @@ class Arguments:
             raise InputError(f"--{key} does not apply to this command. {advice}")
         if namesakes := [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]:
             raise InputError(f"Unknown option '{key}'. Did you mean '{namesakes[0]}'?")
-        raise unknown("option", key, [*known, *SHORT_FLAGS, *SELECTORS, *STUDY_OPTIONS])
+        siblings = [name for name in known if name.startswith(f"{key.partition('.')[0]}.")] if "." in key else []
+        raise unknown("option", key, siblings or [*known, *SHORT_FLAGS, *SELECTORS, *STUDY_OPTIONS])
 
 
 def _is_writable(default: Any) -> bool:
@@ -117,17 +123,3 @@ def _is_writable(default: Any) -> bool:
 
 def _as_text(value: Any) -> str:
     return str(value) if isinstance(value, str | Path) else json.dumps(value, default=str)
-
-
-def _explain(error: ArgumentError, given: dict[str, Any]) -> InputError:
-    """The parser's message on one line, without its account of every type that it tried."""
-    message = " ".join(str(error).split())
-    key = re.search(r'Parser key "([^"]+)"', message)
-    if key and key[1] in given and not isinstance(given[key[1]], dict) and "class_path" not in str(given[key[1]]):
-        kinds = re.findall(r"Expected a (?:<class '(?:\w+\.)*(\w+)'>|typing\.(Literal\[.*?\]))", message)
-        words = {"int": "a whole number", "float": "a number", "bool": "true or false", "str": "text", "list": "a list"}
-        expected = dict.fromkeys(words.get(name, literal) for name, literal in kinds if name in words or literal)
-        if expected:
-            wanted = " or ".join(expected).replace("Literal", "one of ")
-            return InputError(f"{key[1]} must be {wanted}, not '{_as_text(given[key[1]])}'.")
-    return InputError(message[:400])

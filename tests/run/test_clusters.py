@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -69,6 +71,20 @@ def test_two_tasks_stop_together_continue_and_may_gather(slurm):
     assert list(map(ended, srun(line, SLURM_RESTART_COUNT="1"))) == [0, 0]
     assert runs() == ["version_0"] and (summary()["steps"], summary()["environment"]["devices"]) == (24, 2)
     assert summary()["metrics"]["val/count"] == 38 and any("count twice" in text for text in summary()["notices"])
+
+
+def test_a_rank_ends_with_the_process_that_started_it():
+    """It ignores SIGTERM, as one would that hangs in a collective."""
+    rank = "launch._GRACE_S = 0; signal.signal(15, signal.SIG_IGN); launch.end_with_launcher()"
+    rank += "; print(flush=True); time.sleep(60)"
+    imports = "import os, signal, subprocess, sys, time; from harness.run import launch"
+    start = f"subprocess.run([sys.executable, '-c', '{imports}; {rank}'], env=os.environ | dict(LOCAL_RANK='1'))"
+    first = subprocess.Popen(
+        [sys.executable, "-c", f"{imports}; launch.end_with_launcher(); {start}"], stdout=subprocess.PIPE
+    )
+    first.stdout.readline()
+    first.kill()
+    assert first.communicate(timeout=20)[0] == b""  # the pipe ends when the rank does
 
 
 @pytest.mark.parametrize(("step_s", "gap"), [(0.01, 30), (1e-5, 200), (2, 1)])
