@@ -9,15 +9,17 @@ from os import PathLike, fspath
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from torch.utils.data import DataLoader
 
 from harness.config.options import Options, from_arguments, from_mapping
 from harness.errors import require
+from harness.study.plan import CALLBACKS
+from harness.trainer import as_list
 
 _GROUPS = {"model_args": "model", "data_args": "data"}
 _SPLITS = ("train", "val", "test")
-_OBJECTS = ("model", "data", "trainer.callbacks")
+_OBJECTS = ("model", "data", CALLBACKS)
 _FLAG = re.compile(r"(?<!\S)--(?:trainer\.)?(?:(model|data)\.)?(\w+)(?: (true|false|auto|max|min|cpu)\b)?")
 
 
@@ -39,6 +41,9 @@ def as_options(given: dict[str, Any]) -> Options:
     given = _switches() | _with_data(given)
     trainers = inspect.signature(Trainer).parameters.keys() - {"precision"}
     options = from_arguments(["--config", fspath(given.pop("config"))], "compare") if "config" in given else []
+    if callbacks := as_list(given.pop("callbacks", None)):
+        require(all(isinstance(each, Callback) for each in callbacks), "callbacks takes instances of Callback.")
+        options.append((CALLBACKS, callbacks))
     for key, value in given.items():
         name = f"trainer.{key}" if key in trainers else _GROUPS.get(key, key)
         options += from_mapping({name: _plain(value)}, "compare", "harness.compare")

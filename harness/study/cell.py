@@ -27,7 +27,7 @@ def measure(plan: Plan, cell: Cell, folder: Path, tell: Callable[[str], None]) -
     outcome: dict[str, Any] = {"status": "finished", "message": None}
     run = None
     try:
-        run = Run("fit", measurer.options, [*measurer.observers, SharedGpu()])
+        run = Run("fit", measurer.options, [*measurer.observers, SharedGpu()], plan.callbacks)
         outcome |= measurer.measure(run, folder)
     except MissingMetric:
         raise

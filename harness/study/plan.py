@@ -17,6 +17,8 @@ from harness.study.identity import Names
 from harness.study.varied import split_varied
 
 _MOST_CELLS = 100_000
+# The option that holds callbacks given from Python. No flag can spell it.
+CALLBACKS = "given-callbacks"
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,11 @@ class Plan:
         own |= {"seed_everything": cell.seed, "loss_scale": scale}
         own |= {"batch_size": cell.batch_size} if cell.batch_size else {}
         own |= {"trainer.enable_progress_bar": False, "trainer.enable_checkpointing": False, "test_after_fit": False}
-        return [*self.shared, *varied.items(), *own.items()]
+        return [*without(self.shared, [CALLBACKS]), *varied.items(), *own.items()]
+
+    @property
+    def callbacks(self) -> list[Any]:
+        return last(self.shared, CALLBACKS, [])
 
 
 def make_plan(command: str, options: Options) -> Plan:

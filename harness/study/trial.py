@@ -42,7 +42,9 @@ def try_out(plan: Plan, options: Options) -> str | None:
     with TemporaryDirectory() as scratch:
         brief = [(f"trainer.{key}", value) for key, value in (_BRIEF | {"default_root_dir": scratch}).items()]
         try:
-            run = Run("fit", [*options, *brief, ("cuda_graph", False), ("compile", False)], [_OneBatch()])
+            run = Run(
+                "fit", [*options, *brief, ("cuda_graph", False), ("compile", False)], [_OneBatch()], plan.callbacks
+            )
             run.trainer.limit_val_batches = int(bool(run.trainer.limit_val_batches))
             tags = run.execute(write=False, then=lambda: run.evaluate("test") if can_test(run) else None)["metrics"]
             fingerprint = probed_fingerprint(run.trainer)

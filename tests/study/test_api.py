@@ -12,6 +12,7 @@ import psutil
 import pytest
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import EarlyStopping
 from torch.utils.data import DataLoader
 
 from harness.errors import InputError
@@ -57,13 +58,15 @@ def test_an_instance_is_copied_and_another_cannot_continue_its_study():
         compare(module, **BRIEF)
 
 
-def test_loaders_train_as_they_do_in_stock_lightning():
+def test_loaders_and_callbacks_train_as_they_do_in_stock_lightning():
     module = subjects.Regression()
     train, val = DataLoader(module.train_dataloader().dataset, 24), module.val_dataloader()
-    study = compare(module, train, val_dataloaders=val, **BRIEF)
-    trainer = Trainer(accelerator="cpu", max_epochs=2, logger=False, enable_checkpointing=False)
+    given = {"max_epochs": 5, "callbacks": EarlyStopping("val/loss", min_delta=9, patience=1)}
+    study = compare(module, train, val_dataloaders=val, **BRIEF | given)
+    trainer = Trainer(accelerator="cpu", logger=False, enable_checkpointing=False, **given)
     trainer.fit(module, train, val)
     assert study["cells"][0]["figures"]["metric"] == pytest.approx(trainer.callback_metrics["val/loss"].item())
+    assert study["cells"][0]["curve"][-1][0] == trainer.global_step == 16
 
 
 @pytest.mark.parametrize(
