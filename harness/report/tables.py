@@ -106,14 +106,15 @@ def _notes(group: Group) -> list[str]:
     about: dict[str, list[str]] = {}
     for row in group.rows:
         texts = [text for result in row.results for text in (result.get("bottleneck"), *result.get("notices", ()))]
+        # Repeats say the same with other figures.
+        texts = list({re.sub(r"[\d,]+", "", text): text for text in texts if text}.values())
         texts += [burn_in_text(result) for result in row.finished]
         if (
             group.study["command"] == "bench"
             and (row.mean("skipped_steps") or 0) > 0.05 * (row.mean("timed_steps") or 0) + 10
         ):
             texts.append("Many steps overflowed and skipped their update, which makes them look faster.")
-        # Repeats say the same with other figures.
-        for text in {re.sub(r"\d+%", "", text): text for text in texts if text}.values():
+        for text in dict.fromkeys(filter(None, texts)):
             about.setdefault(text, []).append(row.label)
     return [f"{', '.join(labels)}: {text}" for text, labels in about.items()]
 
