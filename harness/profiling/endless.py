@@ -6,7 +6,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, EarlyStopping
 from torch.optim.lr_scheduler import OneCycleLR
 
-from harness.config.options import Options, without
+from harness.config.options import Options
 
 _NEVER = 10**9
 # Modules build their schedules from these, so both are real lengths.
@@ -17,7 +17,12 @@ _TRAINING_ONLY = {"limit_val_batches": 0, "enable_progress_bar": False, "enable_
 def endless(options: Options) -> Options:
     """For a run that also has `Endless`."""
     fixed = [(f"trainer.{key}", value) for key, value in (_LENGTH | _TRAINING_ONLY).items()]
-    return [*without(options, ["monitor", "patience"]), *fixed, ("test_after_fit", False)]
+    return [
+        *options,
+        *fixed,
+        *dict.fromkeys(("monitor", "monitor_goal", "patience")).items(),
+        ("test_after_fit", False),
+    ]
 
 
 class Endless(Callback):

@@ -1,6 +1,7 @@
 """The two runs behind a profile: one as `fit` would run, and an eager one in which layers can be told apart."""
 
 import gc
+import logging
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ import torch
 from harness.config.options import Options
 from harness.data.feed import feed_of
 from harness.errors import require
-from harness.notices import notice
+from harness.notices import LOGGER, notice
 from harness.profiling.advice import advise
 from harness.profiling.eager import EagerSteps
 from harness.profiling.endless import Endless, endless
@@ -27,8 +28,17 @@ def measure(options: Options, steps: int | None) -> tuple[dict[str, Any], bytes]
     return profile | {"advice": advise(profile)}, trace
 
 
+def _is_news(record: logging.LogRecord) -> bool:
+    """A stored run is only read, so it does not continue with the settings of a measurement."""
+    return not record.getMessage().startswith("Continuing with")
+
+
 def _train(options: Options, script: TimedSteps | EagerSteps) -> Run:
-    run = Run("fit", options, [Endless(), *script.observers])
+    LOGGER.addFilter(_is_news)
+    try:
+        run = Run("fit", options, [Endless(), *script.observers])
+    finally:
+        LOGGER.removeFilter(_is_news)
     require(run.trainer.world_size == 1, "profile measures one device. Drop --trainer.devices.")
     device = run.trainer.strategy.root_device.type
     require(device in ("cpu", "cuda"), f"profile cannot trace {device}. Pass --trainer.accelerator cpu.")

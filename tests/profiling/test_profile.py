@@ -9,7 +9,7 @@ import torch
 from harness.profiling.kernels import kernel_figures
 from harness.profiling.trace import Trace, busy_time
 from harness.profiling.waits import Waits
-from tests.helpers import ROOT, TINY, cli
+from tests.helpers import ROOT, RUN, TINY, cli
 from tests.profiling import planted
 
 PLANTED = f"--model {planted.__file__}:Planted"
@@ -74,6 +74,13 @@ def test_what_needs_validation_or_ends_with_the_run_does_not_stop_a_measurement(
     assert json.loads(Path("profiled/results.json").read_text())["time"]["timed_steps"] == 8
     assert json.loads(Path("timed/results.json").read_text())["cells"][0]["figures"]["timed_steps"] == 8
     assert not Path("checkpoints").exists()
+
+
+def test_a_stored_run_is_profiled_and_left_as_it_was(capsys):
+    assert cli(f"fit {TINY} --trainer.max_epochs 1 --patience 1") == 0
+    before = {file: file.read_bytes() for file in RUN.rglob("*") if file.is_file()}
+    assert cli(f"profile --resume {RUN} --steps 8") == 0 and "Continuing" not in str(capsys.readouterr())
+    assert before == {file: file.read_bytes() for file in RUN.rglob("*") if file.is_file()}
 
 
 def test_another_commands_results_are_not_overwritten(capsys):
