@@ -1,6 +1,7 @@
 """`profile`."""
 
 import os
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,7 @@ def main(command: str, arguments: Sequence[str]) -> int:
         return 0
     folder, steps = own_folder(command, options), number("steps", last(options, "steps"), int, 1)
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler would announce each start and stop
+    warnings.filterwarnings("ignore", "Be aware that when using `ckpt_path`")  # of the callbacks that are set aside
     profile, trace = measure(without(options, _OPTIONS), steps)
     write_json(folder / RESULTS, {"format": RESULTS_FORMAT, "command": command, **profile})
     with replacing(folder / TRACE) as file:

@@ -82,6 +82,6 @@ class EagerSteps(Scripted):
         self._in_step.close()
         super().on_train_batch_end(trainer)
 
-    def on_exception(self, *_: Any) -> None:  # type: ignore[override]
+    def on_exception(self, *_: Any) -> None:
         self._in_step.close()
         self._close()

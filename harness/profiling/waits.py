@@ -75,12 +75,13 @@ class Waits:
             }
             for (file, line), count in Counter(self.lines).most_common()
         ]
-        return sorted(figures, key=lambda each: -(each["ms"] or 0))  # type: ignore[operator]
+        return sorted(figures, key=lambda each: -(each["ms"] or 0))
 
 
 def _time_waited(trace: Trace, lines: list[Line]) -> dict[Line, float]:
     """Each mark takes the last wait before it. A copy to the host blocks first, and then waits for nothing."""
-    calls, totals = trace.calls(), defaultdict(float)
+    calls = trace.calls()
+    totals: dict[Line, float] = defaultdict(float)
     waits = [at for at, call in enumerate(calls) if "Synchronize" in call.name]
     starts = [calls[at].start for at in waits]
     for mark, line in zip(trace.spans(WAIT), lines, strict=False):

@@ -135,9 +135,9 @@ def _curves(curves: list[tuple[Group, str]], groups: list[Group]) -> Figure:
     return _with_legend(figure, groups)
 
 
-def _band(axes: Axes, curves: list[dict[int, float | None]], factor: float, shade: str) -> None:
+def _band(axes: Axes, runs: list[dict[int, float | None]], factor: float, shade: str) -> None:
     """Runs that stopped early may have been sampled at other batches, so each is read at the shortest one's."""
-    curves = [known for curve in curves if (known := {at: value for at, value in curve.items() if value is not None})]
+    curves = [known for curve in runs if (known := {at: value for at, value in curve.items() if value is not None})]
     if curves:
         batches = sorted(min(curves, key=max))
         values = factor * np.array([np.interp(batches, *np.array(sorted(curve.items())).T) for curve in curves])

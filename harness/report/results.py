@@ -14,6 +14,7 @@ Study = dict[str, Any]
 CURVE = [(int, Maybe(float))]
 
 _ADVICE = "Give a folder that fit, bench or compare wrote."
+_COMMANDS = {"bench", "compare"}
 _CELL = {"model": str, "batch_size": Maybe(int), "kind": str, "label": str, "precision": str, "seed": int}
 _SWITCHES = dict.fromkeys(("cuda_graph", "compile", "cudnn_benchmark"), bool)
 _READINGS = {"temperature_c": Maybe(float), "clock_mhz": Maybe(float), "throttling": Maybe([str])}
@@ -34,7 +35,7 @@ _RESULT = {
     "traceback?": str,
 }
 _STUDY = {
-    "command": {"bench", "compare"},
+    "command": _COMMANDS,
     "started": str,
     "machine": {"device": str, "driver": Maybe(str), "versions": {"*": object}},
     "settings": {"options": [(str, object)]},
@@ -78,7 +79,7 @@ def read_results(path: Path, flatten: bool = True) -> list[Study]:
         return [document]
     studies = document.get("studies", [document])
     for study in studies:
-        require(study["command"] in _STUDY["command"], f"{file} does not hold results of bench or compare.")
+        require(study["command"] in _COMMANDS, f"{file} does not hold results of bench or compare.")
         check_shape(file, study, _STUDY)
         figure = "metric" if study["command"] == "compare" else "step_ms"
         for number, result in enumerate(study["cells"], 1):

@@ -60,7 +60,7 @@ def read_run(folder: Path) -> RunRecord:
 
 def _flattened(config: dict[Any, Any], prefix: str = "") -> dict[str, str]:
     """By the names of the flags."""
-    flat = {}
+    flat: dict[str, str] = {}
     for key, value in config.items():
         name = prefix.rstrip(".") if key in ("class_path", "init_args") and prefix else f"{prefix}{key}"
         if isinstance(value, dict):

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
@@ -18,6 +18,7 @@ from harness.errors import require
 from harness.internals.pytorch import count_as_stepped
 from harness.internals.trainer import intercept_step, repeat_step
 from harness.modules.classifier import Classifier
+from harness.plugins.precision import ModePrecision
 from harness.plugins.switches import tf32_in_use
 from harness.profiling.clock import synchronized_clock
 from harness.profiling.endless import Endless, endless
@@ -47,7 +48,7 @@ class Bench(StepTimer):
         self._undo = ExitStack()
 
     def measure(self, run: Run, folder: Path) -> dict[str, Any]:
-        self.run = run
+        self.run, self.precision = run, cast(ModePrecision, run.precision)
         feed_of(run.data).drop_short_batches()
         with self._undo:
             run.execute(write=False)
@@ -56,7 +57,7 @@ class Bench(StepTimer):
 
     def _leave_out_the_rest(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.kind != "train":
-            self._undo.enter_context(self.run.precision.rule.without_updates())
+            self._undo.enter_context(self.precision.rule.without_updates())
         if self.kind == "inference":
             self._infer = self._inference(pl_module)
             self._undo.callback(intercept_step(trainer, lambda step, batch: self._infer(batch)))
@@ -68,7 +69,7 @@ class Bench(StepTimer):
         require(hook, "Timing inference needs a predict_step or a validation_step.")
 
         def infer(batch: Any) -> dict[str, Any]:
-            with torch.no_grad(), self.run.precision.forward_context():
+            with torch.no_grad(), self.precision.forward_context():
                 if isinstance(module, Classifier):
                     module(batch[0])
                 else:
@@ -131,15 +132,15 @@ class Bench(StepTimer):
         self.figures |= timing | memory_figures(self.memory.read(), self.run.data) | {"seconds": seconds}
         if energy and self._energy and self._samples and seconds >= _LEAST_ENERGY_WINDOW_S:
             self.figures["joules_per_1000"] = 1000 * (energy - self._energy) / self._samples
-        if not self.run.precision.emulated:
+        if not self.precision.emulated:
             with suppress(torch.OutOfMemoryError):  # the timings stand without it
                 self._rate_arithmetic(trainer, timing)
 
     def _rate_arithmetic(self, trainer: Trainer, timing: dict[str, float]) -> None:
         """Counts one more step eagerly, after everything has been measured."""
-        self._undo.enter_context(self.run.precision.rule.without_updates())
+        self._undo.enter_context(self.precision.rule.without_updates())
         with torch.compiler.set_stance("force_eager"), FlopCounterMode(display=False) as counter:
             self._infer(self._batch) if self.kind == "inference" else repeat_step(trainer, self._batch)
         self.figures["tflops"] = counter.get_total_flops() / timing["step_ms"] / 1e9 or None
         tf32 = any(tf32_in_use().values())
-        self.figures["ceiling_tflops"] = matmul_tflops(self._device, self.run.precision.compute_dtype, tf32)
+        self.figures["ceiling_tflops"] = matmul_tflops(self._device, self.precision.compute_dtype, tf32)

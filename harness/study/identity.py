@@ -61,7 +61,7 @@ def _parts(item: Any) -> Iterator[Any]:
 
     if isinstance(item, torch.Tensor) and item.layout == torch.strided and not torch.nn.parameter.is_lazy(item):
         flat = item.detach().cpu().reshape(-1).contiguous()
-        yield from (str(item.dtype), tuple(item.shape), memoryview(flat.view(torch.uint8).numpy()))
+        yield from (str(item.dtype), tuple(item.shape), flat.view(torch.uint8).numpy().data)
     elif isinstance(item, list | dict | set | frozenset):
         yield from (
             item.items() if isinstance(item, dict) else item if isinstance(item, list) else sorted(item, key=repr)

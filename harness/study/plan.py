@@ -91,7 +91,9 @@ def make_plan(command: str, options: Options) -> Plan:
     ]
     labels = [f"{name} ({modes[:at].count(name) + 1})" if name in modes[:at] else name for at, name in enumerate(modes)]
     models = _models(options, names)
-    sizes = dict.fromkeys(number("batch_size", size, int, 1) for size in several(options, "batch_size") or [None])
+    sizes = dict.fromkeys(
+        [number("batch_size", size, int, 1) for size in several(options, "batch_size") or ()] or [None]
+    )
     kinds = dict.fromkeys((several(options, "kind") or KINDS) if command == "bench" else ["train"])
     for kind in kinds.keys() - set(KINDS):
         raise unknown("kind", kind, KINDS)
