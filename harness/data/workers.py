@@ -1,5 +1,6 @@
 """Loader workers that outlive a signal to the whole job, since the parent needs them to finish its step."""
 
+import multiprocessing
 import os
 import signal
 import sys
@@ -34,9 +35,12 @@ def obey_parent_alone(worker: int) -> None:
         threading.Thread(target=_watch, args=(os.getppid(),), daemon=True).start()
 
 
-def _watch(parent: int) -> None:
-    while os.getppid() == parent:
+def _watch(forked_by: int) -> None:
+    """The parent may have died before `forked_by` was read, and under forkserver that is another process."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    while os.getppid() == forked_by and parent.is_alive():
         sent = signal.sigtimedwait({signal.SIGTERM}, _WATCH_S)
-        if sent and sent.si_pid == parent:
+        if sent and sent.si_pid == parent.pid:
             break
     os._exit(0)

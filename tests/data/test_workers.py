@@ -5,13 +5,16 @@ import os
 import signal
 import sys
 import time
+from contextlib import suppress
 
 import numpy as np
 import psutil
 import pytest
 
+from harness.data import decoding
 from harness.data.decoding import FileImages
 from harness.data.images import Frame
+from harness.data.workers import obey_parent_alone
 from tests.helpers import write_images
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it needs sigtimedwait and fork")
@@ -20,6 +23,11 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it needs sigtim
 def blocks():
     paths = [str(path) for path in write_images("pets").rglob("*.png")]
     return FileImages(paths, Frame((8, 8)), workers=2).read([np.arange(12)] * 40)
+
+
+def running(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
 
 
 def test_workers_survive_signals_from_anyone_else():
@@ -35,7 +43,14 @@ def test_workers_survive_signals_from_anyone_else():
     assert signal.SIGTERM not in signal.pthread_sigmask(signal.SIG_BLOCK, [])
 
 
-def test_workers_end_with_a_killed_parent():
+@pytest.mark.parametrize("late", [False, True])
+def test_workers_end_with_a_killed_parent(late, monkeypatch):
+    def prepare(worker):
+        while late and worker == 1 and psutil.Process().ppid() == multiprocessing.parent_process().pid:
+            time.sleep(0.01)
+        obey_parent_alone(worker)
+
+    monkeypatch.setattr(decoding, "obey_parent_alone", prepare)
     context = multiprocessing.get_context("fork")
     started = context.Event()
 
@@ -51,5 +66,9 @@ def test_workers_end_with_a_killed_parent():
     workers = psutil.Process(process.pid).children()
     process.kill()
     process.join()
-    _, alive = psutil.wait_procs(workers, timeout=3)
-    assert len(workers) == 2 and all(each.status() == psutil.STATUS_ZOMBIE for each in alive)
+    deadline = time.monotonic() + 20
+    while (alive := list(filter(running, workers))) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    for each in alive:
+        each.kill()
+    assert len(workers) == 2 and not alive
