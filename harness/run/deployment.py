@@ -7,7 +7,6 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 
 from harness.config.options import Options, last
-from harness.config.parser import Config
 from harness.data.feed import feed_of
 from harness.data.module import DataRequest, ImageData
 from harness.data.normalisation import Normalisation
@@ -22,15 +21,16 @@ def load_subject(options: Options) -> tuple[Subject, dict[str, Any]]:
     origin, options = find_origin("export", options)
     assert origin.checkpoint is not None
     described = origin.stored.get("data")
-    config = Config("export", [*options, ("data", "synthetic")] if described else options)
-    arguments = config.instantiate_arguments()
-    if described:
-        data: LightningDataModule | None = _stand_in(described, arguments["data"])
-    else:
-        data = build_data(config, arguments, origin, DataRequest())
-    module = build_module(config, arguments["model"], data, origin)
-    require(is_overridden("forward", module), f"{type(module).__name__} has no forward to export. Add one.")
-    _load_weights(module, data, origin, config.model_choice.name)
+    config = origin.configure("export", [*options, ("data", "synthetic")] if described else options)
+    with origin.naming_imports():
+        arguments = config.instantiate_arguments()
+        if described:
+            data: LightningDataModule | None = _stand_in(described, arguments["data"])
+        else:
+            data = build_data(config, arguments, origin, DataRequest())
+        module = build_module(config, arguments["model"], data, origin)
+        require(is_overridden("forward", module), f"{type(module).__name__} has no forward to export. Add one.")
+        _load_weights(module, data, origin, config.model_choice.name)
     source = {"checkpoint": str(origin.path), "step": origin.checkpoint.get("global_step", 0)}
     if not (today := feed_of(data).describe()):
         return plain(module, _example(module, data)), source

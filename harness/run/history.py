@@ -1,6 +1,7 @@
 """What a checkpoint's run knows of its data, and how today's data compares."""
 
 from dataclasses import replace
+from typing import Any
 
 from harness.config.classes import NAMED_DATA
 from harness.config.parser import Config
@@ -16,21 +17,35 @@ TRAINING = ("fit", "diagnose")
 def trained_needs(config: Config, origin: Origin, needs: DataRequest) -> DataRequest:
     """A trained model keeps its classes, size, normalisation and hold-out."""
     if not (described := origin.stored.get("data")):
+        needs = _as_first_trained(needs, origin.initial_data or {})
         return replace(needs, sole_split="predict") if config.command == "predict" else needs
     assert origin.checkpoint and config.data_choice
     stored = origin.stored["config"]["data"]
     needs = replace(needs, classes=described["classes"], shape=tuple(described["image_shape"]), any_size=False)
-    needs = replace(needs, **{name: tuple(described[name]) for name in ("mean", "std") if name in described})
+    needs = _normalised_as(needs, described)
     same_place = config.data_choice.name == stored["class_path"]
     if stored["class_path"] not in NAMED_DATA:
         members = unpack_members(origin.checkpoint.get(ImageData.__qualname__, {}))
         validates = config.command in (*TRAINING, "validate")
         needs = replace(needs, history=History(described, stored["init_args"], same_place, validates, members))
-    if config.command == "predict" and (getattr(origin, "data_given", False) or not same_place):
+    if config.command == "predict" and (origin.data_given or not same_place):
         return replace(needs, sole_split="predict")
     if config.command not in TRAINING and not same_place:
         return replace(needs, sole_split="val" if config.command == "validate" else "test")
     return needs
+
+
+def _as_first_trained(needs: DataRequest, described: dict[str, Any]) -> DataRequest:
+    """The size and normalisation that --init_from's weights know become the defaults."""
+    if not described or described["image_shape"][0] != needs.shape[0]:
+        return needs
+    needs = replace(needs, shape=tuple(described["image_shape"]), prefers_shape=True) if needs.any_size else needs
+    return _normalised_as(needs, described)
+
+
+def _normalised_as(needs: DataRequest, described: dict[str, Any]) -> DataRequest:
+    """Release 0.1.0 stored these among the options alone."""
+    return replace(needs, mean=tuple(described.get("mean", needs.mean)), std=tuple(described.get("std", needs.std)))
 
 
 def check_against_run(config: Config, origin: Origin, data: ImageData) -> None:

@@ -83,3 +83,13 @@ def test_a_failed_export_leaves_the_earlier_file(model, status, message, capsys)
 def test_an_incomplete_request_is_refused(options, message, capsys):
     assert cli(f"export {options}") == 2
     assert message in capsys.readouterr().err
+
+
+def test_the_best_averaged_weights_are_the_ones_exported(capsys):
+    done = fit(f"{SUBJECTS}:Tiny", "--trainer.max_steps 16 --ema 0.5 --monitor val/loss --monitor_goal max")
+    assert done.summary["best"]["step"] < 16
+    pixels, _, confidences = predicted()
+    assert cli(f"export --resume {RUN} --out pets.pt2") == 0
+    assert f"best.ckpt, from step {done.summary['best']['step']}," in capsys.readouterr().out
+    highest = torch.export.load("pets.pt2").module()(torch.from_numpy(pixels)).amax(dim=1)
+    assert highest.tolist() == pytest.approx(confidences, abs=1e-5)

@@ -7,12 +7,11 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torchmetrics.functional import classification as reference
 
 from harness.modules.pictures import MOST_CLASSES, confusion_counts, confusion_matrix
 from harness.modules.scorecard import Answers
-from tests.helpers import RUN, SUBJECTS, run, write_images
+from tests.helpers import RUN, SUBJECTS, events, run, write_images
 
 
 def random_answers(classes, count=500):
@@ -54,10 +53,8 @@ def test_a_run_saves_its_table_and_pictures():
     with (RUN / "per_class.csv").open(encoding="utf-8-sig") as file:
         rows = [[row[key] for key in ("split", "class", "samples", "accuracy")] for row in csv.DictReader(file)]
     assert rows == [["val", "cat", "6", "1.0"], ["val", "dog", "7", "0.857143"]]
-    events = EventAccumulator(str(RUN)).Reload()
-    drawn = {
-        tag: Image.open(io.BytesIO(events.Images(tag)[-1].encoded_image_string)) for tag in events.Tags()["images"]
-    }
+    saved = events()
+    drawn = {tag: Image.open(io.BytesIO(saved.Images(tag)[-1].encoded_image_string)) for tag in saved.Tags()["images"]}
     assert drawn.keys() == {"val/confusion_matrix", "val/worst_mistakes", "train/augmented_batch"}
     assert drawn["val/worst_mistakes"].getpixel((90, 90)) == (0, 10, 20)
     assert (128, 128, 128) in {colour for _, colour in drawn["train/augmented_batch"].getcolors(2**16)}  # the cutout

@@ -57,3 +57,11 @@ def test_an_augmented_run_resumes_exactly_from_a_renamed_folder(resident_mib):
     Path("pets/cat/0.png").rename("pets/cat/last.png")
     resumed = run(f"fit --resume {RUN} --data {Path('pets').rename('moved')} --trainer.max_steps 7")
     torch.testing.assert_close(resumed.module.state_dict(), unbroken.module.state_dict(), rtol=0, atol=0)
+
+
+def test_initial_weights_bring_their_size_and_normalisation_as_defaults():
+    write_images("pets", count=10, side=12), write_images("birds", ["emu", "kiwi", "rhea"], side=16)
+    run(f"{FIT} --data.image_size 8 --data.mean 0.1 --data.std 0.7")
+    described = run(f"{FIT} --data birds --init_from {RUN} --data.std 0.2").summary["data"]
+    assert [described[name] for name in ("image_shape", "mean", "std")] == [[3, 8, 8], [0.1], [0.2]]
+    assert described["classes"] == ["emu", "kiwi", "rhea"]
