@@ -17,7 +17,7 @@ from harness.errors import InputError, require, users_frames
 from harness.models.catalogue import Network, find_network
 from harness.modules.classifier import Classifier
 from harness.run.history import TRAINING, check_against_run, trained_needs
-from harness.run.origin import Origin
+from harness.run.resume import Origin
 
 
 def build_data(

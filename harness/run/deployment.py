@@ -13,7 +13,7 @@ from harness.data.normalisation import Normalisation
 from harness.errors import require
 from harness.export.subject import Subject, on_images, plain
 from harness.run.assembly import build_data, build_module
-from harness.run.origin import Origin, check_weights_fit, find_origin
+from harness.run.resume import Origin, check_weights_fit, find_origin
 
 
 def load_subject(options: Options) -> tuple[Subject, dict[str, Any]]:

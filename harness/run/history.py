@@ -9,7 +9,7 @@ from harness.data.holdout import History, unpack_members
 from harness.data.module import DataRequest, ImageData
 from harness.errors import require
 from harness.notices import notice
-from harness.run.origin import Origin
+from harness.run.resume import Origin
 
 TRAINING = ("fit", "diagnose")
 
