@@ -9,6 +9,7 @@ import torch
 
 from tests import subjects
 from tests.helpers import ROOT, RUN, SUBJECTS, TINY, build, cli, flat, relative_error, run, start, summary, weights
+from tests.run.processes import ended, srun
 
 
 @pytest.mark.parametrize("precision", ["32", "16-mixed", "bf16-mixed", "16-master"])
@@ -104,7 +105,8 @@ def test_two_processes_match_one_at_twice_the_batch(precision):
 @pytest.mark.parametrize("precision", ["32", "16-master"])
 def test_two_processes_survive_an_overflow_on_one_and_count_each_sample_once(precision):
     fault = "--model.fault backward --model.at 3 --model.steps 1 --model.rank 1"
-    finish(start(f"fit --model {SUBJECTS}:GoesBad {fault} --precision {precision} --loss_scale 8 --trainer.devices 2"))
+    line = f"fit --model {SUBJECTS}:GoesBad {fault} --precision {precision} --loss_scale 8"
+    assert list(map(ended, srun(line))) == [0, 0]
     (first, first_skips), (second, second_skips) = (torch.load(f"rank{rank}.pt") for rank in range(2))
     assert first_skips == second_skips == 1
     assert torch.equal(flat(first), flat(second)) and flat(first).isfinite().all()

@@ -19,7 +19,7 @@ from harness.run import folder
 from harness.run.checkpoints import read_checkpoint
 from tests import subjects
 from tests.helpers import LAST, RUN, SUBJECTS, TINY, cli, curve, flat, run, start, summary, weights, write_images
-from tests.run.processes import in_new_process, status_of
+from tests.run.processes import in_new_process, status_of, wait_for
 from tests.run.subjects import OWN
 
 
@@ -79,14 +79,16 @@ def test_twenty_hard_kills_each_leave_a_run_that_resumes():
     line = (
         f"fit {TINY} --precision 16-master --checkpoint_seconds 0 --trainer.limit_val_batches 0 --trainer.max_epochs -1"
     )
+
+    def signs_of_life(saved):
+        return LAST.exists() and LAST.stat().st_mtime_ns if saved else set(RUN.rglob("events*"))
+
     moments, reached = random.Random(0), 0
     for kill in range(20):
-        before = set(RUN.rglob("events*"))
+        before = signs_of_life(saved=kill % 2)
         process = in_new_process(f"fit --resume {RUN}" if kill else line)
-        while set(RUN.rglob("events*")) == before:
-            assert process.is_alive()
-            time.sleep(0.005)
-        time.sleep(moments.uniform(0, 0.3) if kill else 0)
+        wait_for(lambda: signs_of_life(saved=kill % 2) != before, process)  # noqa: B023
+        time.sleep(moments.uniform(0, 0.05) if kill else 0)
         process.kill()
         process.join()
         assert process.exitcode == -signal.SIGKILL
