@@ -111,7 +111,7 @@ class Output:
         if self._saved or error is None:
             return False
         if self._resumed:
-            return isinstance(error, InputError) or self._was_finished
+            return isinstance(error, InputError) or self._was_finished or not trained
         return self._claimed and isinstance(error, InputError) and not trained
 
     def take_back(self) -> None:
