@@ -50,8 +50,8 @@ def state_inputs(graph: fx.Graph, inputs: list[Any]) -> list[int]:
     return [index for index, (node, value) in pairs if isinstance(value, nn.Parameter) or not is_argument(node)]
 
 
-def narrowed_weights(graph: fx.Graph, inputs: list[Any], dtype: torch.dtype) -> list[int]:
-    """The parameters whose one use is to be narrowed by autocast. A half copy of those gives the same result."""
+def narrowed_inputs(graph: fx.Graph, inputs: list[Any], dtype: torch.dtype) -> list[int]:
+    """Those whose one use is to be narrowed by autocast. A half copy of those gives the same result."""
 
     def narrows(user: fx.Node) -> bool:
         return name_of(user) in PRODUCTS | CONVOLUTIONS and tensors_of(user)[0].dtype == dtype
@@ -59,7 +59,7 @@ def narrowed_weights(graph: fx.Graph, inputs: list[Any], dtype: torch.dtype) -> 
     return [
         index
         for index, (node, value) in enumerate(zip(placeholders(graph), inputs, strict=True))
-        if isinstance(value, nn.Parameter) and value.dtype == torch.float32 and len(node.users) == 1
+        if isinstance(value, Tensor) and value.dtype == torch.float32 and len(node.users) == 1
         if narrows(next(iter(node.users)))
     ]
 

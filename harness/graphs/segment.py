@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
 from harness.graphs import reading
 from harness.graphs.blocks import compile_blocks
@@ -43,9 +43,12 @@ class Segment:
         self.settings, self._slots, self._give_up = settings, slots, give_up
         graph = module.graph
         self._state = reading.state_inputs(graph, inputs)
-        self._stand_ins = reading.narrowed_weights(graph, inputs, settings.copies.dtype) if settings.copies else []
+        narrowed = reading.narrowed_inputs(graph, inputs, settings.copies.dtype) if settings.copies else []
+        self._stand_ins = [at for at in narrowed if isinstance(inputs[at], nn.Parameter)]
         self._passed = reading.drop_passed_inputs(graph)
         self._wants_compiling = settings.compile()
+        data = [at for at in narrowed if at not in self._state and not inputs[at].requires_grad]
+        self._narrowed_data = [] if self._wants_compiling else data
         self.channels_last = settings.channels_last and not self._wants_compiling and use_channels_last(graph)
         if settings.recorder and not self._wants_compiling:
             reading.keep_uploads(graph, settings.device)
@@ -188,7 +191,7 @@ class Segment:
         if stand_ins != self._stand_ins:
             self._stand_ins, self._settled, self._warm_ups = stand_ins, False, 0
             raise _NotYet
-        roles = Roles(in_place, stand_ins, self._state, self._written)
+        roles = Roles(in_place, stand_ins, self._narrowed_data, self._state, self._written)
         patterns = list(self._patterns)[: 1 if self.is_compiled else None]
         with recorder.leaving_room():
             captured = Captured(self._function, inputs, roles, patterns, slot, self.settings)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.profilers import PassThroughProfiler
+from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.connectors.logger_connector import _LoggerConnector, result
 from torch import Tensor
 
@@ -52,7 +53,20 @@ def trim_loop(trainer: Trainer, own_callbacks: Iterable[Callback]) -> Undo:
     def build_kwargs(kwargs: Any, batch: Any, batch_idx: int) -> dict[str, Any]:
         return {"batch": batch, "batch_idx": batch_idx} if takes_index() else {"batch": batch}
 
+    move = result._ResultMetric.to
+
+    def move_if_elsewhere(metric: Any, *args: Any, **kwargs: Any) -> Any:  # `self.log` asks on every call
+        states = [each for each in vars(metric).values() if isinstance(each, Tensor)]
+        there = metric.is_tensor and not kwargs and all((each.device,) == args for each in states)
+        return metric if there else move(metric, *args, **kwargs)
+
+    undos.append(replace_in_class(result._ResultMetric, "to", move_if_elsewhere))
     return undo_all(*undos, override(loop, "_build_kwargs", build_kwargs))
+
+
+def keep_gradients_in_buckets(strategy: DDPStrategy) -> Undo:
+    """Saves DDP a copy, and a launch, for each parameter. A choice of the user's stands."""
+    return override(strategy, "_ddp_kwargs", {"gradient_as_bucket_view": True} | strategy._ddp_kwargs)
 
 
 def skip_batch_transfer(trainer: Trainer) -> Undo:

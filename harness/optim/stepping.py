@@ -30,8 +30,7 @@ class Stepper:
     def __init__(self, optimizer: Optimizer, device: torch.device, sparse: bool, own_hook: Callable) -> None:
         self.optimizer, self.device, self.sparse, self._own_hook = optimizer, device, sparse, own_hook
         # torch's optimizers but LBFGS call a closure once, before anything else. So do ours.
-        step = type(optimizer).step
-        known = step is OnePassOptimizer.step or step.__module__.startswith("torch.optim.")
+        known = type(optimizer).step.__module__.startswith(("torch.optim.", "harness."))
         self.calls_closure_first = known and not isinstance(optimizer, LBFGS)
         self._engine: OnePassOptimizer | None = None
         self._layout: list[Any] = []

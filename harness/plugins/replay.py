@@ -1,5 +1,6 @@
 """Chooses what is replayed or compiled in a call of the Trainer, and keeps an account of it."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -17,12 +18,12 @@ from harness.graphs import recorder
 from harness.graphs.networks import Networks, holds_compiled
 from harness.graphs.settings import Settings
 from harness.graphs.steady import SteadyWork
-from harness.internals.overhead import skip_batch_transfer
+from harness.internals.overhead import keep_gradients_in_buckets, skip_batch_transfer
 from harness.internals.trainer import Step, compiled_by_user, intercept_step
 from harness.modules.manual import ManualModule
 from harness.notices import notice
 from harness.plugins.held_logs import HeldLogs
-from harness.plugins.observers import has_own_network
+from harness.plugins.observers import Observers, has_own_network
 from harness.plugins.precision import ModePrecision
 from harness.plugins.replay_account import Account
 from harness.plugins.scoped import Scoped
@@ -52,6 +53,15 @@ class Replay(Scoped):
         self._whole: WholeStep | None = None
         self._autotuning = ExitStack()
 
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        strategy = trainer.strategy
+        on_graphs = self.cuda_graph is not False and strategy.root_device.type == "cuda"
+        if stage == "fit" and on_graphs and isinstance(strategy, DDPStrategy):
+            self.undo.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", "Grad strides do not match")  # of 1×1 kernels, during the warm-up
+            if not Observers.of(trainer).read_gradients:
+                self.undo.callback(keep_gradients_in_buckets(strategy))
+
     def _install(self, trainer: Trainer, module: LightningModule) -> None:
         if self._installed:
             if self._whole:
@@ -68,13 +78,14 @@ class Replay(Scoped):
         if not graphs and not compiling:
             return
         distributed = isinstance(trainer.strategy, DDPStrategy)
+        may_stay_narrow = precision.mode.masters and fitting and not distributed
         self._settings = settings = Settings(
             device,
             graphs,
             compile=lambda: compiling and trainer.training,
             channels_last=self.choose_layout and not has_own_network(module) and graphs is not None,
-            copies=precision.copies if precision.mode.masters else None,
-            narrow_gradients=lambda: not distributed and fitting and not precision.gradients_watched,
+            copies=precision.copies,
+            narrow_gradients=lambda: may_stay_narrow and not precision.gradients_watched,
             assign_gradients=not distributed,
             taps_activations=precision.observers.tap_activations,
             eager=bool(self.cuda_graph),
@@ -94,11 +105,16 @@ class Replay(Scoped):
         self, trainer: Trainer, module: LightningModule, settings: Settings, compiling: bool
     ) -> None:
         assert settings.recorder is not None
-        traced = None
-        if compiling or settings.copies:
+        traced, copies = None, settings.copies if self.precision.mode.masters else None
+        if compiling or self.precision.mode.masters:
             name = module.compiled_methods[0]  # type: ignore[index]
             traced = self._own(
-                Networks(module, {name: getattr(module, name)}, replace(settings, recorder=None), with_parts=False)
+                Networks(
+                    module,
+                    {name: getattr(module, name)},
+                    replace(settings, recorder=None, copies=copies),
+                    with_parts=False,
+                )
             )
         self._whole = whole = WholeStep(
             trainer, self.precision, settings.recorder, traced, lambda error: self._on_trouble("", error)

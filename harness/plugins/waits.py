@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import RichProgressBar, TQDMProgressBar
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch import Tensor
 
@@ -16,7 +17,7 @@ from harness.plugins.precision import ModePrecision
 from harness.plugins.scoped import Scoped
 from harness.ranks import HostChannel
 
-_REFRESH_S = 0.1
+_REFRESH_S = 0.2
 
 
 class LateNumbers:
@@ -46,7 +47,7 @@ class NoWaits(Scoped):
         super().__init__()
         self.precision = precision
         self._late: LateNumbers | None = None
-        self._drawing = False
+        self._drawing, self._drawn_at = False, 0.0
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.undo.close()
@@ -69,9 +70,15 @@ class NoWaits(Scoped):
 
             self.undo.callback(overhead.check_for_sigterm_by(trainer, check_for_sigterm))
 
-    def _draw(self, draw: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        with self._bar_drawing():
-            draw(*args, **kwargs)
+    def _draw(self, draw: Callable[..., None], trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        """Lightning's bars are drawn up to 100 times a second, which takes longer than a replayed step."""
+        bar = trainer.progress_bar_callback
+        stock = type(bar) is RichProgressBar or (type(bar) is TQDMProgressBar and bar.refresh_rate == 1)
+        last = trainer.is_last_batch or trainer.should_stop or trainer.global_step == trainer.max_steps
+        if not stock or last or time.monotonic() - self._drawn_at > _REFRESH_S:
+            self._drawn_at = time.monotonic()
+            with self._bar_drawing():
+                draw(trainer, *args, **kwargs)
 
     @contextmanager
     def _bar_drawing(self) -> Iterator[None]:
