@@ -23,6 +23,7 @@ class History:
         same_place: Its --data is today's.
         validates: Today's command needs the validation set.
         members: Its `Dataset.identities`. Release 0.1.0 stored none.
+        saved_at: When its file was written, as a timestamp.
     """
 
     described: dict[str, Any]
@@ -30,6 +31,7 @@ class History:
     same_place: bool
     validates: bool
     members: dict[str, np.ndarray] = field(default_factory=dict)
+    saved_at: float = 0.0
 
     @property
     def by_position(self) -> bool:

@@ -130,7 +130,8 @@ class Dataset:
     def overview(self) -> str:
         names = ", ".join(self.classes[:10]) + ", ..." * (len(self.classes) > 10)
         counts = [
-            f"{len(split):,} {name}" + " (held out)" * (name == "val" and self.val_held_out)
+            f"{len(split):,} {name.replace('predict', 'to predict')}"
+            + " (held out)" * (name == "val" and self.val_held_out)
             for name, split in self.splits.items()
         ]
         height, width = self.predicted.size

@@ -42,7 +42,7 @@ def divide(files: Files, rows: Rows, fraction: float, seed: int, history: Histor
         if history and members and (history.same_place or np.isin(identities, members["train"]).any()):
             kept, held = recall(identities, members)
         elif history and history.by_position:
-            kept, held = _by_position(labels, history, files.root)
+            kept, held = _by_position(files, pool, history)
         else:
             if history and history.same_place:  # other settings would draw from what it trained on
                 fraction = history.options["val_fraction"] * history.described["val_held_out"]
@@ -58,10 +58,13 @@ def divide(files: Files, rows: Rows, fraction: float, seed: int, history: Histor
     return {name: rows[name] for name in ("train", "val", "test", "predict") if len(rows.get(name, ()))}, held_out
 
 
-def _by_position(labels: np.ndarray, history: History, root: Path) -> tuple[np.ndarray, np.ndarray]:
-    held = np.zeros(len(labels), dtype=bool)
-    if len(labels) == history.pool_size:
-        held = share_by_position(labels, history.options["val_fraction"], history.options["split_seed"])
+def _by_position(files: Files, pool: np.ndarray, history: History) -> tuple[np.ndarray, np.ndarray]:
+    labels, root = files.labels[pool], files.root
+    held, known = np.zeros(len(pool), dtype=bool), np.arange(len(pool))
+    if len(pool) > history.pool_size:  # adding or renaming a file sets its ctime
+        known = np.flatnonzero([Path(files.paths[row]).stat().st_ctime <= history.saved_at for row in pool])
+    if len(known) == history.pool_size:
+        held[known] = share_by_position(labels[known], history.options["val_fraction"], history.options["split_seed"])
     if history.validates:
         require(
             held.any(),

@@ -19,7 +19,7 @@ def trained_needs(config: Config, origin: Origin, needs: DataRequest) -> DataReq
     if not (described := origin.stored.get("data")):
         needs = _as_first_trained(needs, origin.initial_data or {})
         return replace(needs, sole_split="predict") if config.command == "predict" else needs
-    assert origin.checkpoint and config.data_choice
+    assert origin.checkpoint and origin.path and config.data_choice
     stored = origin.stored["config"]["data"]
     needs = replace(needs, classes=described["classes"], shape=tuple(described["image_shape"]), any_size=False)
     needs = _normalised_as(needs, described)
@@ -27,7 +27,8 @@ def trained_needs(config: Config, origin: Origin, needs: DataRequest) -> DataReq
     if stored["class_path"] not in NAMED_DATA:
         members = unpack_members(origin.checkpoint.get(ImageData.__qualname__, {}))
         validates = config.command in (*TRAINING, "validate")
-        needs = replace(needs, history=History(described, stored["init_args"], same_place, validates, members))
+        history = History(described, stored["init_args"], same_place, validates, members, origin.path.stat().st_mtime)
+        needs = replace(needs, history=history)
     if config.command == "predict" and (origin.data_given or not same_place):
         return replace(needs, sole_split="predict")
     if config.command not in TRAINING and not same_place:

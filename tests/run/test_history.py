@@ -1,5 +1,6 @@
 """A run validates on its own hold-out, whatever has happened to its folder."""
 
+import os
 import shutil
 from pathlib import Path
 
@@ -38,10 +39,12 @@ def test_a_run_of_the_first_release_keeps_its_split_by_position(capsys):
     checkpoint["harness"]["data"]["samples"] = {"train": 14, "val": 6}
     torch.save(checkpoint, LAST)
     shutil.copytree("pets", "copy")
+    os.utime(LAST, ns=(0, max(path.stat().st_ctime_ns for path in Path("pets").rglob("*.png")) + 1000))
+    Image.new("RGB", (8, 8)).save("pets/cat/00.png")
     for line in (f"validate --resume {RUN}", f"validate --resume {RUN} --data copy"):
         paths = run(line).data.dataset.splits["val"].paths
         assert [Path(path).parent.name[0] + Path(path).stem for path in paths] == ["c2", "c4", "c6", "d3", "d6", "d9"]
-    Image.new("RGB", (8, 8)).save("pets/cat/00.png")
+    Path("pets/dog/0.png").rename("pets/dog/last.png")
     assert cli(f"validate --resume {RUN}") == 2
     assert "order of 20 images" in capsys.readouterr().err
 
