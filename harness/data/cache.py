@@ -60,7 +60,7 @@ def _compact(pixels: Path, index: Path, row_bytes: int, identities: np.ndarray) 
     records = _records(pixels, index, row_bytes)
     kept = np.flatnonzero(np.isin(records["identity"], identities))
     with pixels.open("rb") as old, replacing(index) as new_index, replacing(pixels) as new:
-        for slot in kept:
+        for slot in kept.tolist():
             old.seek(slot * row_bytes)
             new.write(old.read(row_bytes))
         new_index.write(records[kept].tobytes())

@@ -21,7 +21,7 @@ def draw_boxes(sizes: np.ndarray, least_share: float, random: np.random.Generato
     """The top, left, height and width of a crop for each image's height and width."""
     count = len(sizes)
     areas = sizes.prod(axis=1, keepdims=True) * random.uniform(least_share, 1, (count, _TRIES))
-    ratios = np.exp(random.uniform(*np.log(_RATIOS), (count, _TRIES)))
+    ratios = np.exp(random.uniform(math.log(_RATIOS[0]), math.log(_RATIOS[1]), (count, _TRIES)))
     tries = np.rint(np.sqrt(np.stack([areas / ratios, areas * ratios], axis=2))).astype(np.int64)
     fits = ((tries > 0) & (tries <= sizes[:, None])).all(axis=2)
     found = fits.any(axis=1, keepdims=True)

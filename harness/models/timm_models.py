@@ -16,7 +16,7 @@ def find_timm(name: str, pretrained: bool) -> Network:
     name, settings = _settings(name)
     has_weights = any(settings.get(source) for source in ("hf_hub_id", "url", "file"))
     require(has_weights or not pretrained, f"timm has no weights for {name}. Leave out --model.pretrained.")
-    shape = tuple(settings.get("input_size") or (3, 224, 224))
+    shape: Any = tuple(settings.get("input_size") or (3, 224, 224))
 
     def build(classes: int, size: tuple[int, int] | None = None) -> nn.Module:
         import timm

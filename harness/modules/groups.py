@@ -15,7 +15,7 @@ def parameter_groups(module: nn.Module, network: nn.Module, backbone_share: floa
     if backbone_share == 1 and decay_all:
         return list(module.parameters())
     backbone = set(network.parameters()) - {param for layer in head_of(network) for param in layer.parameters()}
-    named = getattr(network, "no_weight_decay", set)()  # timm's position embeddings and class tokens
+    named: set[str] = getattr(network, "no_weight_decay", set)()  # timm's position embeddings and class tokens
     spared = {param for name, param in network.named_parameters() if name in named or name.endswith(".bias")}
     groups = defaultdict(list)
     for param in module.parameters():

@@ -68,7 +68,7 @@ def build_module(
     """`origin` tells whether a checkpoint is about to replace the weights."""
     choice, described = config.model_choice, feed_of(data).describe()
     if choice.built_in:
-        settled = {"num_classes": arguments["num_classes"] or _count_classes(data)}
+        settled: dict[str, Any] = {"num_classes": arguments["num_classes"] or _count_classes(data)}
         settled |= {"input_size": tuple(described["image_shape"][1:])} if described else {}
         settled |= {"pretrained": False} if origin and origin.checkpoint else {}
         module = Classifier(choice.name, **arguments | settled)
