@@ -123,7 +123,7 @@ class Config:
 
     def _document(self) -> dict[str, Any]:
         """The config as it is saved. Given back as `--config`, it asks for the same run."""
-        document = {"format": CONFIG_FORMAT} | self._arguments.dump(self._parsed)
+        document: dict[str, Any] = {"format": CONFIG_FORMAT} | self._arguments.dump(self._parsed)
         document["trainer"] = {"precision": self.mode.name, **document.pop("trainer")}
         for group, choice in self._choices().items():
             arguments = document.pop(group, None) or {}

@@ -38,7 +38,7 @@ def stopped_early(trainer: Trainer) -> bool:
     """Whether training was told to stop short of its length, and has."""
     epochs, steps = trainer.max_epochs or -1, trainer.max_steps
     loop = trainer.fit_loop
-    epochs_done = loop.epoch_progress.total.started - (not trainer.is_last_batch)
+    epochs_done = loop.epoch_progress.total.ready - (not trainer.is_last_batch)
     at_length = 0 <= steps <= trainer.global_step or 0 <= epochs <= epochs_done
     return bool(trainer.should_stop and loop._can_stop_early and not at_length)
 

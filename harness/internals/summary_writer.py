@@ -13,6 +13,9 @@ class _Into(FileWriter):
 class WriterInto(SummaryWriter):
     """`sink` has the methods of TensorBoard's EventFileWriter."""
 
+    file_writer: Any
+    all_writers: Any
+
     def __init__(self, sink: Any) -> None:
         self._sink = sink
         super().__init__(sink.get_logdir())

@@ -106,8 +106,8 @@ class Fitting:
         if self.monitor and (best := self.monitor.best):
             self.monitor.watching = False
             if not self.monitor.latest_is_best:
-                checkpoint = self.files.read(self._best_path()) if trainer.is_global_zero else None
-                _load(trainer.lightning_module, trainer.strategy.broadcast(checkpoint) or {})
+                checkpoint = self.files.read(self._best_path()) if trainer.is_global_zero else {}
+                _load(trainer.lightning_module, trainer.strategy.broadcast(checkpoint))
                 with self.logger.off_the_curves():
                     evaluate("validate")
             notice(f"The results are those of the best weights, from step {best['step']:,}.")

@@ -48,7 +48,7 @@ def kept_checkpoint(folder: Path, config: dict[str, Any]) -> Path:
 
 def revision(folder: Path) -> list[tuple[int, ...]]:
     """Differs once any of the run's files has been replaced."""
-    found = []
+    found: list[tuple[int, ...]] = []
     for name in (CONFIG, SUMMARY, LAST_CHECKPOINT):
         with suppress(OSError):
             status = (folder / name).stat()

@@ -43,7 +43,7 @@ class Monitor(Callback):
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.sanity_checking or not self.watching:
             return
-        logged = {**(self.latest if trainer.state.fn != "fit" else {}), **trainer.callback_metrics}
+        logged: dict[str, Any] = {**(self.latest if trainer.state.fn != "fit" else {}), **trainer.callback_metrics}
         value = trainer.strategy.broadcast(float(logged[self.monitor]) if self.monitor in logged else None)
         if value is None:
             raise _not_logged("--monitor", self.monitor, logged)
