@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import reduce
 from importlib.abc import MetaPathFinder
 from pathlib import Path
+from types import BuiltinFunctionType
 from typing import Any
 
 import yaml
@@ -70,7 +71,8 @@ def refusing(stored: Options, models_module: str) -> Iterator[None]:
     for name, key in names.items():
         found = _already_loaded(name)
         home = f"{getattr(found, '__module__', None)}."
-        if callable(found) and not home.startswith((*_HARMLESS, f"{models_module}.")):
+        is_operation = isinstance(found, BuiltinFunctionType) and home in ("torch.", "torch._C._nn.")
+        if callable(found) and not is_operation and not home.startswith((*_HARMLESS, f"{models_module}.")):
             raise _refusal(key, name)
     refused: list[InputError] = []
 

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator
@@ -92,8 +93,11 @@ def _handled(signals: Collection[int], handler: Callable[[int, Any], None]) -> I
 
 @contextmanager
 def held(signals: Collection[int]) -> Iterator[None]:
-    """Processes started meanwhile are deaf to these signals from their first instruction."""
-    previous = signal.pthread_sigmask(signal.SIG_BLOCK, signals) if os.name == "posix" else None
+    """Processes started meanwhile are deaf to these signals from their first instruction.
+
+    Only on Linux can they still tell their parent's SIGTERM from others'.
+    """
+    previous = signal.pthread_sigmask(signal.SIG_BLOCK, signals) if sys.platform == "linux" else None
     try:
         yield
     finally:

@@ -50,6 +50,8 @@ def test_a_file_is_named_before_it_runs(doctored, command, settings, capsys):
         ({"model.optimizer": "helper.X", "data.transform": "theirs/helper.py:Layer"}, 0),
         ({"optimizer": "helper.X"}, 0),
         ({"trainer.callbacks": [{"class_path": "helper.X"}], "init_from": "x"}, 0),
+        ({"model.optimizer_args": {"x": "torch.relu", "y": "torch.nn.functional.gelu"}}, 0),
+        ({"model.optimizer_args": {"x": "torch.load"}}, 2),
         ({"data": "theirs/helper.py:Data"}, 2),
         ({"data": "theirs.helper.Data"}, 2),
         ({"model.optimizer_args": {"x": {"class_path": "theirs.helper.Layer"}}}, 2),
