@@ -63,3 +63,8 @@ def leave_pool(device: torch.device, pool: Any) -> None:
     """After a capture that CUDA itself gave up on, the allocator would go on treating it as under way."""
     with suppress(RuntimeError):
         torch._C._cuda_endAllocateToPool(device.index, pool)
+
+
+def running_node() -> Any:
+    """The node of autograd's graph whose gradient is being computed, if any."""
+    return torch._C._current_autograd_node()

@@ -1,1 +1,1 @@
-"""Watching a model's numbers: the health check and `diagnose`."""
+"""Watching a model's numbers: their ranges, and where they stop being finite."""
