@@ -9,6 +9,7 @@ import argparse
 import contextlib
 import multiprocessing.forkserver
 import os
+import re
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -42,7 +43,7 @@ RATIOS = (
     *((name, "hand-tuned") for name in CONTENDERS[5:7]),
     (CONTENDERS[7], CONTENDERS[3]),
 )
-_PRELOADED = ["benchmarks.own_modules", "torch._dynamo", "torch.utils.tensorboard"]
+_PRELOADED = ["benchmarks.networks", "harness.run.run", "torch._dynamo", "torch.utils.tensorboard"]
 
 
 def time_network(name: str, contender: str, turn: Turn) -> Figures:
@@ -67,7 +68,6 @@ def time_network(name: str, contender: str, turn: Turn) -> Figures:
     if isinstance(trainer, harness.Trainer):
         summary = trainer.summary
         assert summary["replay"]["training"] and not summary["skipped_steps"], summary
-        print(name, contender, summary["replay"], summary["timing"], flush=True)
     return {kind: memory.latest[f"memory/{kind}_peak_mib"] for kind in ("allocated", "reserved")}
 
 
@@ -120,7 +120,7 @@ def main() -> None:
     jobs: dict[tuple[str, str], Any] = {}
     for contender in given.contenders:
         for name in ["vgg16"] if contender in BUILT_IN else ["ResNet-50"] if "DDP" in contender else given.networks:
-            profile = given.profile and given.profile.resolve() / f"{name} {contender}.txt"
+            profile = given.profile and given.profile.resolve() / re.sub(r"\W+", "_", f"{name} {contender}")
             if contender in BUILT_IN:
                 jobs[name, contender] = partial(time_built_in, contender), Turn(20, 200, profile)
             else:

@@ -45,7 +45,7 @@ class Turn(Clock):
             self._arrive()
             self._held.enter_context(self._alone)
         if self.profile and self.done == super().total:
-            self._profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
+            self._profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True)
             self._profiler.start()
         elif self.profile and self.done == self.total:
             now()

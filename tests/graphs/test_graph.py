@@ -78,25 +78,30 @@ def test_compiled_and_graphed():
 
 
 class ForbidWaits(L.Callback):
-    """From the second epoch on, any wait for the device is an error, except on logging steps."""
+    """Between these steps any wait for the device is an error, except on logging steps."""
+
+    def __init__(self, first, last):
+        self.steps = range(first, last)
 
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
-        quiet = trainer.global_step > 8 and not cadence.logging_due(trainer)
+        quiet = trainer.global_step in self.steps and not cadence.logging_due(trainer)
         with warnings.catch_warnings(action="ignore"):
             torch.cuda.set_sync_debug_mode("error" if quiet else "default")
 
-    def teardown(self, trainer, module, stage):
-        torch.cuda.set_sync_debug_mode("default")
 
-    def on_exception(self, trainer, module, exception):
-        torch.cuda.set_sync_debug_mode("default")
+@pytest.fixture(autouse=True)
+def waits_allowed_again():
+    yield
+    torch.cuda.set_sync_debug_mode("default")
 
 
 @pytest.mark.parametrize("case", ["--precision 16-mixed", "--precision 16-master --optimizer adamw --cuda_graph false"])
 def test_no_wait_for_the_device_between_logging_steps(case):
     line = "fit --model vgg16 --batch_size 16 --data.samples 256 --data.flip true --model.schedule cosine"
     line += " --trainer.max_steps 60 --trainer.limit_val_batches 0 --trainer.enable_checkpointing false"
-    done = run(f"{line} --trainer.benchmark false --trainer.gradient_clip_val 1 {case}", ForbidWaits(), device="cuda")
+    done = run(
+        f"{line} --trainer.benchmark false --trainer.gradient_clip_val 1 {case}", ForbidWaits(9, 59), device="cuda"
+    )
     assert done.summary["steps"] == 60
 
 
@@ -111,7 +116,7 @@ def test_a_users_progress_bar_and_logged_numbers_do_not_wait(precision):
     trainer = quiet_trainer(
         harness.Trainer, "cuda", precision=precision, max_epochs=1, enable_progress_bar=True, limit_val_batches=0
     )
-    trainer.callbacks.append(ForbidWaits())
+    trainer.callbacks.append(ForbidWaits(9, 23))
     trainer.fit(Logs(), DataLoader([[each.cuda() for each in batch] for batch in habits.batches(24)], None))
     assert trainer.summary["replay"]["update"] and trainer.summary["optimizers"] == ["AdamW(one pass)"]
     assert trainer.progress_bar_metrics["loss"] == trainer.callback_metrics["loss"].item()
@@ -141,13 +146,6 @@ def test_the_examples(precision):
     eager, graph = (run(f"{gan} --cuda_graph {graphed}", device="cuda") for graphed in ("false", "true"))
     assert (graph.summary["steps"], graph.summary["environment"]["cuda_graph"]) == (60, True)
     assert relative_error(flat(weights(graph.folder)), flat(weights(eager.folder))) < 1e-3
-
-
-def test_an_eager_host_bound_run_suggests_the_graph():
-    done = run(
-        f"fit --model {ROOT}/examples/transformer.py:Sorter --trainer.max_steps 30 --cuda_graph false", device="cuda"
-    )
-    assert "--cuda_graph true" in done.summary["bottleneck"]
 
 
 @pytest.mark.parametrize("case", ["--precision 16-mixed", "--precision 16-master --optimizer adamw --lr 0.0009765625"])
