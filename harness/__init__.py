@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from harness.diagnosis.api import diagnose
     from harness.modules.classifier import Classifier
     from harness.modules.manual import ManualModule
     from harness.optim.adam import FusedAdam
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
     from harness.study.api import compare
     from harness.trainer import Trainer
 
-__all__ = ["Classifier", "FusedAdam", "ManualModule", "MasterWeights", "Trainer", "compare"]
+__all__ = ["Classifier", "FusedAdam", "ManualModule", "MasterWeights", "Trainer", "compare", "diagnose"]
 __version__ = "0.1.0"
 
 _HOMES = {
@@ -24,6 +25,7 @@ _HOMES = {
     "MasterWeights": "harness.precision.master_weights",
     "Trainer": "harness.trainer",
     "compare": "harness.study.api",
+    "diagnose": "harness.diagnosis.api",
 }
 
 

@@ -32,3 +32,16 @@ def collected(messages: list[str] | None = None) -> Iterator[list[str]]:
         yield collector.messages
     finally:
         LOGGER.removeHandler(collector)
+
+
+@contextmanager
+def silenced(*names: str) -> Iterator[None]:
+    """Meanwhile there are no notices, and these other loggers give only errors."""
+    levels = {logger: logger.level for logger in (LOGGER, *map(logging.getLogger, names))}
+    for logger in levels:
+        logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        for logger, level in levels.items():
+            logger.setLevel(level)

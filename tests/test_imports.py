@@ -10,7 +10,7 @@ from tests.helpers import ROOT
 # A part may import only those before it.
 ORDER = """
 errors notices files progress ranks internals callbacks graphs optim precision models data modules numerics plugins
-trainer export config report run profiling study api cli __main__
+trainer export config report run profiling study diagnosis cli __main__
 """
 # What a part knows nothing of, though it comes later in the order.
 STRANGERS = {"report": "torch lightning", "optim": "lightning", "graphs": "lightning"}

@@ -1,4 +1,4 @@
-"""From the arguments of `harness.compare` to the options of the command, and back in messages."""
+"""From the arguments of `harness.compare` and `harness.diagnose` to a command's options, and back in messages."""
 
 import copy
 import inspect
@@ -36,17 +36,17 @@ def _same(loader: Any) -> Any:
     return loader
 
 
-def as_options(given: dict[str, Any]) -> Options:
+def as_options(given: dict[str, Any], command: str = "compare") -> Options:
     """A config comes first, so that arguments win over it."""
     given = _switches() | _with_data(given)
     trainers = inspect.signature(Trainer).parameters.keys() - {"precision"}
-    options = from_arguments(["--config", fspath(given.pop("config"))], "compare") if "config" in given else []
+    options = from_arguments(["--config", fspath(given.pop("config"))], command) if "config" in given else []
     if callbacks := as_list(given.pop("callbacks", None)):
         require(all(isinstance(each, Callback) for each in callbacks), "callbacks takes instances of Callback.")
         options.append((CALLBACKS, callbacks))
     for key, value in given.items():
         name = f"trainer.{key}" if key in trainers else _GROUPS.get(key, key)
-        options += from_mapping({name: _plain(value)}, "compare", "harness.compare")
+        options += from_mapping({name: _plain(value)}, command, f"harness.{command}")
     if isinstance(given["model"], LightningModule):
         for key in ("lr", "optimizer", "model_args"):
             require(key not in given, f"{key} cannot change a module that is already built. Pass its class.")

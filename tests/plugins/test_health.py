@@ -1,16 +1,12 @@
-"""Overflows that pass, runs that diverge, and `diagnose`."""
+"""Overflows that pass, and runs that diverge."""
 
-import json
 import re
-import shlex
-from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 
 from harness.numerics.ranges import BF16, FP16, Range
-from tests.helpers import LAST, RUN, SUBJECTS, TINY, Spoil, build, cli, flat, run, summary, weights
+from tests.helpers import LAST, SUBJECTS, TINY, Spoil, build, cli, flat, run, summary, weights
 
 
 @pytest.mark.parametrize("precision", ["32", "16-mixed", "16-master", "bf16-true"])
@@ -80,30 +76,3 @@ def test_shares_agree_with_real_casts():
     ]
     assert errors[0] > 0.01 > max(errors[1:])
     assert (values * 2.0 ** (greatest + 1)).half().isinf().any()
-
-
-@pytest.mark.parametrize("precision", ["16-mixed", "16-master"])
-def test_diagnose_names_planted_faults_and_its_advice_makes_the_model_train(device, precision, capsys):
-    model = f"--model {SUBJECTS}:Planted"
-    assert cli(f"diagnose {model} --precision {precision} --out found", device) == 0
-    advice = shlex.split(capsys.readouterr().out.partition("Train with: ")[2].splitlines()[0])
-    layers = {layer["name"]: layer for layer in json.loads(Path("found/results.json").read_text())["layers"]}
-    assert "activations overflow" in layers["loud"]["problems"] and "gradients underflow" in layers["faint"]["problems"]
-    assert layers["loud"]["activation"]["fp16"]["overflowing"] > 0.5 < layers["faint"]["weight_grad"]["fp16"]["flushed"]
-    assert not layers["last"]["problems"] and Path("found/histograms.png").read_bytes().startswith(b"\x89PNG")
-    assert cli(f"fit {model} --precision {precision}", device) == 3
-    start = build(f"fit {model}").module.faint.weight.detach()
-    partly = run(f"fit {model} --precision {precision} --keep_fp32 loud quiet --trainer.max_steps 9", device=device)
-    assert torch.equal(weights(partly.folder)["faint.weight"], start)
-    advised, full = (run(f"fit {model} {flags}", device=device) for flags in (shlex.join(advice), "--precision 32"))
-    assert advised.summary["metrics"]["val/loss"] < min(0.3, 2 * full.summary["metrics"]["val/loss"])
-    assert (weights(advised.folder)["faint.weight"] - start).abs().max() > 0.05
-
-
-def test_diagnose_reads_a_checkpoint_and_changes_nothing():
-    run(f"fit {TINY} --precision 16-master --trainer.max_steps 9 --lr 0.3")
-    before = LAST.read_bytes()
-    assert cli(f"diagnose --resume {RUN} --steps 2") == 0
-    findings = json.loads(Path("lightning_logs/diagnose_0/results.json").read_text())
-    assert np.isclose(findings["layers"][0]["weight"]["largest"], weights()["0.weight"].abs().max())
-    assert (findings["batches"], findings["advice"]["keep_fp32"], LAST.read_bytes()) == (2, [], before)

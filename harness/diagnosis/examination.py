@@ -1,0 +1,166 @@
+"""Surveying a model's ranges, trying each half mode, and searching for flags that work."""
+
+import copy
+import itertools
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Callback
+from torch import nn
+
+from harness import notices
+from harness.config.options import Options, last, number, without
+from harness.diagnosis.outcome import Flags, Outcome, is_far, judge, measure
+from harness.diagnosis.text import TABLE, layers_text
+from harness.diagnosis.trial import Trial
+from harness.errors import Interrupted, require
+from harness.files import replacing, write_json, write_text
+from harness.numerics.survey import Survey
+from harness.optim.casting import find_kept
+from harness.precision.modes import MODES, Mode, find_mode, read_loss_scale
+from harness.report.histograms import histograms
+from harness.report.results import RESULTS, RESULTS_FORMAT, read_results
+from harness.run.run import Run
+
+OWN_OPTIONS = ("steps", "out", "loss_scale", "precision")
+PICTURE = "histograms.png"
+_MAX_ROUNDS = 6
+_FIXED = {
+    "cuda_graph": False,
+    "compile": False,
+    "test_after_fit": False,
+    "trainer.limit_val_batches": 0,
+    "trainer.accumulate_grad_batches": 1,
+    "trainer.enable_progress_bar": False,
+}
+
+
+class Examination:
+    """`callbacks` are the user's. Every run gets a copy of them, and of a module that is given ready built."""
+
+    def __init__(self, options: Options, callbacks: list[Callback] | None = None) -> None:
+        asked = find_mode(last(options, "precision") or "16-mixed")
+        self.mode = asked if asked.half else find_mode("16-mixed")
+        scale = read_loss_scale(last(options, "loss_scale") or "dynamic")
+        self.scale = scale if isinstance(scale, float) else None
+        self.steps = number("steps", last(options, "steps"), int, 1) or 4
+        self.folder = _folder(options)
+        self._options = [*without(options, OWN_OPTIONS), *_FIXED.items(), ("trainer.max_epochs", self.steps)]
+        self._callbacks = callbacks or []
+        self._outcomes: dict[Flags, Outcome] = {}
+
+    def _run(self, observer: Callback, flags: Flags | None = None) -> Run:
+        options = [(key, copy.deepcopy(each) if isinstance(each, nn.Module) else each) for key, each in self._options]
+        options += [("precision", flags.precision if flags else "32"), ("loss_scale", flags and flags.loss_scale)]
+        options += [("keep_fp32", list(flags.keep_fp32))] if flags else []
+        run = Run("diagnose", options, [observer], copy.deepcopy(self._callbacks))
+        require(run.trainer.world_size == 1, "diagnose runs on one device. Drop --trainer.devices.")
+        run.execute(write=False)
+        return run
+
+    def carry_out(self) -> dict[str, Any]:
+        """Saves the findings, and returns them."""
+        run = self._run(survey := Survey(self.steps))
+        findings, summary, self._module = survey.findings(self.scale), run.summary, run.module.cpu()
+        self._kept = tuple(run.config.settings.keep_fp32 or ())
+        with notices.silenced():  # the survey has said what there is to say
+            self._run(reference := Trial(self.steps), Flags("32"))
+            self._reference, self.steps = reference, reference.taken
+            require(reference.taken, "The first step is not finite even in fp32. Check the data and the loss.")
+            modes = [self._try(self._plain(mode)) for mode in MODES if mode.half]
+            advised = self._advise(findings["advice"])
+        flags = advised.describe()
+        findings["advice"] |= {"precision": flags["precision"], "keep_fp32": flags["keep_fp32"]}
+        findings["advice"] |= {"loss_scale": flags["loss_scale"] or "dynamic", "trial": flags}
+        document = {
+            "format": RESULTS_FORMAT,
+            "command": "diagnose",
+            "verdict": _verdict(self._try(self._plain(self.mode)), advised),
+            "model": summary["model"],
+            "data": summary["data"]["source"],
+            "environment": summary["environment"],
+            "checkpoint": run.origin.path and str(run.origin.path),
+            "modes": [outcome.describe() for outcome in modes],
+            **findings,
+        }
+        write_json(self.folder / RESULTS, document)
+        write_text(self.folder / TABLE, layers_text(findings))
+        with replacing(self.folder / PICTURE) as file:
+            file.write(histograms(findings))
+        return document
+
+    def _plain(self, mode: Mode) -> Flags:
+        return Flags(mode.name, self._kept, self.scale if mode.compute == "float16" else None)
+
+    def _try(self, flags: Flags) -> Outcome:
+        if flags not in self._outcomes:
+            trial = Trial(self.steps, self._reference)
+            try:
+                self._run(trial, flags)
+                outcome = measure(flags, trial, self._reference)
+            except Interrupted:
+                raise
+            except Exception as error:  # it ran in fp32, so this is the mode's doing
+                outcome = Outcome(
+                    flags, "it stops: " + str(error).strip().partition("\n")[0].split(". ")[0].rstrip(".")
+                )
+            if is_far(outcome):
+                judge(outcome, self._noise)
+            self._outcomes[flags] = outcome
+        return self._outcomes[flags]
+
+    @cached_property
+    def _noise(self) -> Outcome:
+        self._run(trial := Trial(self.steps, self._reference, seed=1000), Flags("32"))
+        return measure(Flags("32"), trial, self._reference)
+
+    def _advise(self, ranges: dict[str, Any]) -> Outcome:
+        """Keeps more and more in fp32, then tries bf16, and then settles for fp32."""
+        flags = self._plain(self.mode)
+        if self.mode.compute == "float16":
+            scale = None if ranges["loss_scale"] == "dynamic" else ranges["loss_scale"]
+            flags = Flags(flags.precision, _joined(flags.keep_fp32, ranges["keep_fp32"]), scale)
+        for _ in range(_MAX_ROUNDS):
+            if self._keeps_everything(flags):
+                break
+            outcome = self._try(flags)
+            if not outcome.problem:
+                return outcome
+            remedies = [*(outcome.site.remedies if outcome.site else ()), outcome.starved]
+            more = next((each for each in remedies if not set(each) <= set(flags.keep_fp32)), None)
+            if not more:
+                break
+            flags = replace(flags, keep_fp32=_joined(flags.keep_fp32, more))
+        others = (self.mode.name, "bf16-master" if self.mode.masters else "bf16-mixed")
+        tried = (self._try(self._plain(find_mode(name))) for name in others)
+        return next((each for each in tried if not each.problem), Outcome(Flags("32"), None, 0, 0, 0))
+
+    def _keeps_everything(self, flags: Flags) -> bool:
+        return find_kept(self._module, flags.keep_fp32).every_tensor() >= set(self._module.parameters())
+
+
+def _joined(first: tuple[str, ...], more: Any) -> tuple[str, ...]:
+    return tuple(dict.fromkeys([*first, *more]))
+
+
+def _verdict(plain: Outcome, advised: Outcome) -> str:
+    name = plain.flags.precision
+    if plain.problem:
+        return f"{name} is not safe as it is: {plain.problem}." + (f" It starts in {plain.site}." if plain.site else "")
+    if advised.flags != plain.flags:
+        return f"{name} follows fp32 on these steps, but some values are outside its range."
+    return f"{name} follows fp32 on these steps." + (
+        f" It overflows in {plain.site}, to no effect so far." if plain.site else ""
+    )
+
+
+def _folder(options: Options) -> Path:
+    if out := last(options, "out"):
+        folder = Path(str(out)).expanduser()
+        there = read_results(folder, flatten=False)[0]["command"] if (folder / RESULTS).exists() else "diagnose"
+        require(there == "diagnose", f"{folder} holds the results of {there}. Choose another --out.")
+        return folder
+    logs = Path(last(options, "trainer.default_root_dir") or ".") / "lightning_logs"
+    return next(folder for index in itertools.count() if not (folder := logs / f"diagnose_{index}").exists())

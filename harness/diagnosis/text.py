@@ -1,0 +1,95 @@
+"""A diagnosis in words and tables."""
+
+import math
+import shlex
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from harness.errors import either
+from harness.report.histograms import ROLES
+
+TABLE = "layers.txt"
+_ERRORS = ("loss_error", "gradient_error", "update_error")
+_MOST_LAYERS = 12
+
+
+def summary_text(findings: dict[str, Any]) -> str:
+    """The verdict, the advice, each mode, and the layers that matter."""
+    advice, modes = findings["advice"], findings["modes"]
+    tried = [[each["precision"], *_errors(each), _result(each)] for each in modes]
+    if advice["trial"] not in modes and advice["precision"] != "32":
+        tried.append(["as advised", *_errors(advice["trial"]), _result(advice["trial"])])
+    parts = [
+        f"{findings['verdict']}\nTrain with: {_settings(advice)}",
+        f"Distance from fp32 over {findings['batches']} real steps, from the same state and batches:",
+        _table(["Mode", "Loss", "Gradients", "Update", "Result"], tried),
+    ]
+    troubled = [layer for layer in findings["layers"] if layer["problems"]]
+    lines = [f"{each['name']} ({each['type']}): {', '.join(each['problems'])}." for each in troubled[:_MOST_LAYERS]]
+    lines += [f"And {len(troubled) - _MOST_LAYERS} more."] if len(troubled) > _MOST_LAYERS else []
+    lines = ["Outside fp16's range:", *(f"  {line}" for line in lines)] if lines else []
+    lines.append("Safe loss scales: {} to {}.".format(*map(_power, advice["safe_loss_scales"])))
+    return "\n\n".join([*parts, "\n".join(lines)])
+
+
+def layers_text(findings: dict[str, Any]) -> str:
+    rows = []
+    for layer in findings["layers"]:
+        row = [layer["name"]]
+        for seen in map(layer.get, ROLES):
+            lost = "/".join(map(_share, seen["fp16"].values())) if seen else ""
+            row += ["{}..{}".format(*seen["exponents"]) if seen else "", lost]
+        scales = "..".join(f"{math.log2(end):.0f}" for end in layer["safe_loss_scales"] or ())
+        rows.append([*row, scales, ", ".join(layer["problems"])])
+    headers = ["Layer", "Activations", "Lost %", "Their grads", "Lost %", "Weight grads", "Lost %", "Safe scales"]
+    return (
+        f"Over {findings['batches']} batches in fp32. Ranges are powers of 2. 'Lost' is the share of non-zero values\n"
+        f"that fp16 would flush to zero / overflow, with gradients at a loss scale of {_power(findings['loss_scale'])}."
+        f"\n\n{_table([*headers, 'Problems'], rows)}\n"
+    )
+
+
+def _settings(advice: dict[str, Any]) -> str:
+    flags, arguments = ["--precision", advice["precision"]], [f'precision="{advice["precision"]}"']
+    if advice["keep_fp32"]:
+        flags += ["--keep_fp32", *advice["keep_fp32"]]
+        arguments.append(f"keep_fp32={advice['keep_fp32']}")
+    if advice["loss_scale"] != "dynamic":
+        flags += ["--loss_scale", f"{advice['loss_scale']:.0f}"]
+        arguments.append(f"loss_scale={advice['loss_scale']:.0f}")
+    return either(shlex.join(flags), f"harness.Trainer({', '.join(arguments)})")
+
+
+def _errors(trial: dict[str, Any]) -> list[str]:
+    return ["" if trial[name] is None else _share(trial[name]) + "%" for name in _ERRORS]
+
+
+def _result(trial: dict[str, Any]) -> str:
+    if trial["problem"]:
+        return trial["problem"]
+    rounds_updates = trial["precision"].endswith("true") and (trial["update_error"] or 0) > 0.25
+    return "its weights round much of the update away" if rounds_updates else "follows fp32"
+
+
+def _power(value: float) -> str:
+    return f"2^{math.log2(value):.3g}"
+
+
+def _share(share: float) -> str:
+    return "0" if not share else "<0.1" if share < 0.001 else f"{100 * share:.3g}" if share < 9 else ">900"
+
+
+def _table(headers: list[str], rows: list[list[str]]) -> str:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for header in headers:
+        table.add_column(header, justify="left" if header in (headers[0], headers[-1]) else "right", no_wrap=True)
+    for row in rows:
+        table.add_row(*map(Text, row))
+    console = Console(width=10_000, color_system=None, force_jupyter=False)
+    with console.capture() as captured:
+        console.print(table)
+    return "\n".join(line.rstrip() for line in captured.get().splitlines())
