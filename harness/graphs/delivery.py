@@ -53,9 +53,11 @@ def deliver(targets: Sequence[Tensor], gradients: Gradients, settings: Settings,
     if adding:
         add_each([targets[at].grad for at in adding], [gradients[at] for at in adding])  # type: ignore[misc]
     for at in params:
-        if not adding or targets[at].grad is None:
-            targets[at].grad = gradients[at]
-        gradients[at] = None
+        param, gradient, gradients[at] = targets[at], gradients[at], None
+        if not adding or param.grad is None:
+            if narrow and param.grad_dtype is not None:
+                param.grad_dtype = None
+            param.grad = gradient
     return gradients
 
 

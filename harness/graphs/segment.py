@@ -103,8 +103,6 @@ class Segment:
         self._warm_ups += 1
         if self.is_compiled or not self._wants_compiling:
             self.settings.before_warm_up()
-        for at in self._stand_ins:
-            inputs[at].grad_dtype = None  # type: ignore[attr-defined]
         before = [(each.data_ptr(), version(each)) for each in inputs]
         outputs = self._run(inputs)
         self._written = [

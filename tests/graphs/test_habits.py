@@ -28,8 +28,8 @@ def test_a_habit_gives_stock_lightnings_result(graphs, habit):
 
 
 ON_WORKING_COPIES = """
-Accumulates CallsTwice EditsGradients Gan HooksAGradient PenalisesGradientsLater RebindsData TiesWeights
-ViewsFeatureMaps WritesThroughData
+Accumulates CallsTwice EditsGradients Gan HooksAGradient PenalisesGradientsLater RebindsData ReplacesALayer
+TiesWeights ViewsFeatureMaps WritesThroughData
 """
 
 
