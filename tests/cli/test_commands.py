@@ -263,9 +263,8 @@ def test_each_shipped_config_is_a_valid_fit(name):
 
 def documented_commands():
     pages = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-    lines = [
-        line for page in pages for line in re.findall(r"^(?:python -m )?harness ([^#\n]+)", page.read_text(), re.M)
-    ]
+    text = re.sub(r"\\\n *", "", "\n".join(page.read_text() for page in pages))
+    lines = re.findall(r"^(?:python -m )?harness ([^#\n]+)", text, re.M)
     return [
         line for line in dict.fromkeys(lines) if not re.search("--resume|--ckpt_path|^report|--help|my_|^COMMAND", line)
     ]
