@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from callbacks import GpuMemory, StepTimer, cadence, nvml, step_timer
+    from callbacks import GpuMemory, StepTimer, bottleneck, cadence, nvml, step_timer
 
-    __all__ = ["GpuMemory", "StepTimer", "cadence", "nvml", "step_timer"]
+    __all__ = ["GpuMemory", "StepTimer", "bottleneck", "cadence", "nvml", "step_timer"]
 else:
     _spec = spec_from_file_location(__name__, Path(__file__).parent.parent / "callbacks" / "__init__.py")
     sys.modules[__name__] = module_from_spec(_spec)

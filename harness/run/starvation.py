@@ -6,7 +6,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from harness.callbacks.bottleneck import starvation
+from harness.callbacks import bottleneck
 from harness.data.feed import feed_of
 from harness.notices import notice
 
@@ -22,6 +22,6 @@ class Starvation(Callback):
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
         if (elapsed_s := time.monotonic() - self._began) > self._look_s:
             streamed = feed_of(trainer.datamodule).describe().get("streamed", True)
-            if message := starvation(trainer.summary["timing"], streamed):
+            if message := bottleneck.starvation(trainer.summary["timing"], streamed):
                 notice(message)
             self._look_s = math.inf if message else 2 * elapsed_s

@@ -4,7 +4,7 @@ import re
 import signal
 from typing import Any
 
-from harness.callbacks.bottleneck import bottleneck
+from harness.callbacks import bottleneck
 from harness.config.parser import Config
 from harness.data.feed import feed_of
 from harness.errors import Interrupted
@@ -25,7 +25,7 @@ def summarise(config: Config, trainer: Trainer, data: object, error: BaseExcepti
         "data": {"source": config.data_choice and config.data_choice.name}
         | (about and about | {"resident_mib": feed.resident_mib}),
         "batch_size": config.batch_size,
-        "bottleneck": bottleneck(summary["timing"], summary["environment"], bool(about.get("streamed", True))),
+        "bottleneck": bottleneck.bottleneck(summary["timing"], summary["environment"], about.get("streamed", True)),
     }
 
 
