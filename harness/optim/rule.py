@@ -87,7 +87,9 @@ class UpdateRule:
 
     @contextmanager
     def followed_by(self, epilogue: Callable[[Tensor], None]) -> Iterator[None]:
-        """Has `epilogue(overflow)` end every update. It is replayed with it, so it may only launch device work."""
+        """Has `epilogue(overflow)` end every update. It is replayed with it, so it may only launch device work, on tensors
+        that stay where they are or that the optimizer holds.
+        """
         self._epilogues.append(epilogue)
         try:
             yield
@@ -163,7 +165,8 @@ class UpdateRule:
 
     def _key(self, stepper: Stepper, state: tuple) -> Hashable:
         stepper.publish_learning_rates()
-        return id(stepper), state, stepper.settings(), stepper.addresses()
+        read_after = tuple(map(Tensor.data_ptr, stepper.parameters)) if self._epilogues else ()
+        return id(stepper), state, stepper.settings(), stepper.addresses(), read_after
 
     def _update(
         self,
