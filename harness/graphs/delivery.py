@@ -1,6 +1,7 @@
 """Handing gradients to parameters, in as few launches and as little Python as autograd's rules allow."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -8,8 +9,9 @@ from torch import Tensor, nn
 
 from harness.graphs.settings import Settings
 from harness.internals.autograd import backward_fills_every_grad
-from harness.internals.pytorch import add_each, has_gradient_hooks
+from harness.internals.pytorch import add_each, any_gradient_hooks
 
+_REQUIRES_GRAD = attrgetter("requires_grad")
 Gradients = list[Tensor | None]
 
 
@@ -42,7 +44,8 @@ def deliver(targets: Sequence[Tensor], gradients: Gradients, settings: Settings,
     """
     params = [at for at, each in enumerate(gradients) if each is not None and type(targets[at]) is nn.Parameter]
     plain = settings.assign_gradients and backward_fills_every_grad()
-    if not plain or any(has_gradient_hooks(targets[at]) or not targets[at].requires_grad for at in params):
+    weights = [targets[at] for at in params]
+    if not plain or any_gradient_hooks(weights) or not all(map(_REQUIRES_GRAD, weights)):
         return widened(targets, gradients, settings) if narrow else gradients
     adding = [at for at in params if targets[at].grad is not None]
     if narrow and (adding or not settings.narrow_gradients()):

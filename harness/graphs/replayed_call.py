@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from harness.graphs.captured import Captured, Pattern, copies_of
 from harness.graphs.delivery import Gradients, deliver
 from harness.graphs.settings import Settings
-from harness.internals.autograd import backward_retains_graph
+from harness.internals.autograd import backward_fills_every_grad, backward_retains_graph
 from harness.internals.pytorch import copy_each
 
 
@@ -29,7 +29,11 @@ class Source(Protocol):
 
 class ReplayedCall(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, source: Source, captured: Captured, *inputs: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, source: Source, captured: Captured, inputs: Sequence[Tensor], linked: Sequence[int], *_: Tensor
+    ) -> tuple[Tensor, ...]:
+        """Autograd knows of the inputs at the positions `linked`, which follow."""
+        ctx.linked = linked
         recorder, device_type = source.settings.recorder, source.settings.device.type
         assert recorder is not None
         ctx.source, ctx.captured, ctx.inputs, ctx.lease = source, captured, inputs, captured.slot.lease()
@@ -56,10 +60,20 @@ class ReplayedCall(torch.autograd.Function):
         gradients = (
             _replayed(ctx, pattern, given) or _recomputed(ctx, pattern, given) if given else [None] * len(ctx.inputs)
         )
+        known = [gradients[at] for at in ctx.linked]
+        _accumulate_unlinked(ctx, gradients)
         # A graph that is differentiated in turn comes back here, as its gradients depend on the outputs.
         if not backward_retains_graph():
             ctx.inputs = ctx.lease = ctx.captured = None
-        return None, None, *gradients
+        return None, None, None, None, *known
+
+
+def _accumulate_unlinked(ctx: Any, gradients: Gradients) -> None:
+    """Those that could not simply be assigned, as when a weight has a hook."""
+    left = [at for at, each in enumerate(gradients) if each is not None and at not in ctx.linked]
+    left = [at for at in left if ctx.inputs[at].requires_grad]
+    if left and backward_fills_every_grad():
+        torch.autograd.backward([ctx.inputs[at] for at in left], [gradients[at] for at in left])  # type: ignore[misc]
 
 
 def _replayed(ctx: Any, pattern: Pattern, seeds: list[Tensor]) -> Gradients | None:

@@ -17,6 +17,7 @@ from harness.graphs.obstacles import NotReplayable
 from harness.graphs.replayed_call import ReplayedCall
 from harness.graphs.settings import Settings
 from harness.internals.autograd import backward_id, storage_id, version
+from harness.internals.pytorch import any_gradient_hooks
 
 MAX_SLOTS = 6
 _MAX_CAPTURES = 24
@@ -45,6 +46,9 @@ class Segment:
         self._state = reading.state_inputs(graph, inputs)
         narrowed = reading.narrowed_inputs(graph, inputs, settings.copies.dtype) if settings.copies else []
         self._stand_ins = [at for at in narrowed if isinstance(inputs[at], nn.Parameter)]
+        wanted = [at for at, each in enumerate(inputs) if each.requires_grad]
+        weights = [at for at in wanted if type(inputs[at]) is nn.Parameter]
+        self._fewest_links = sorted(set(wanted) - set(weights[1:]))
         self._passed = reading.drop_passed_inputs(graph)
         self._wants_compiling = settings.compile()
         data = [at for at in narrowed if at not in self._state and not inputs[at].requires_grad]
@@ -77,7 +81,14 @@ class Segment:
         if captured is None:
             return self._run(inputs)
         self.replays += 1
-        return ReplayedCall.apply(self, captured, *inputs) if self._differentiable else captured.forward(inputs)
+        if not self._differentiable:
+            return captured.forward(inputs)
+        linked = self._fewest_links if self._may_unlink(inputs) else range(len(inputs))
+        return ReplayedCall.apply(self, captured, inputs, linked, *map(inputs.__getitem__, linked))
+
+    def _may_unlink(self, inputs: Sequence[Tensor]) -> bool:
+        """A hook must see a weight's whole gradient at once, which only autograd can sum."""
+        return self.settings.plain_backward() and not any_gradient_hooks(inputs)
 
     def _run(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         used = list(inputs)

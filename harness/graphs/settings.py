@@ -30,6 +30,8 @@ class Settings:
         copies: Stand in for the weights that autocast would narrow.
         narrow_gradients: Whether the stand-ins' gradients may now be left in half precision.
         assign_gradients: Nothing, such as DDP, listens to autograd's accumulation, so `.grad` may be set directly.
+        plain_backward: Whether the next backward pass will simply fill every `.grad`. The weights are then left out
+            of autograd's graph, where each costs time.
         taps_activations: The user's code may ask for gradients at a network's intermediate results.
         eager: Trace at the first chance, whatever that costs.
         before_warm_up: Called before a traced graph first runs.
@@ -43,6 +45,7 @@ class Settings:
     copies: Copies | None = None
     narrow_gradients: Callable[[], bool] = bool
     assign_gradients: bool = True
+    plain_backward: Callable[[], bool] = bool
     taps_activations: bool = False
     eager: bool = False
     before_warm_up: Callable[[], None] = lambda: None

@@ -1,6 +1,8 @@
 """Private names of torch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = ["TorchDispatchMode"]
 
+_GRADIENT_HOOKS = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 add_each = torch._foreach_add_
 copy_each = torch._foreach_copy_
 multiply_each = torch._foreach_mul_
@@ -88,6 +91,10 @@ def gradient_hooks(tensor: Tensor) -> dict[int, Callable[..., Any]]:
 
 def has_gradient_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def any_gradient_hooks(tensors: Iterable[Tensor]) -> bool:
+    return any(chain.from_iterable(map(_GRADIENT_HOOKS, tensors)))
 
 
 def count_as_stepped(optimizer: Optimizer) -> None:

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from operator import attrgetter
+from itertools import chain, compress, repeat
+from operator import attrgetter, is_not
 from typing import Any, Literal
 
 import torch
@@ -17,7 +18,7 @@ from harness.optim.tables import capturing
 
 # Our kernel; torch's fused one, which also skips on the device; or the optimizer's own step, after a wait.
 Route = Literal["one pass", "fused", "host"]
-_DTYPE = attrgetter("dtype")
+_DTYPE, _GRAD = attrgetter("dtype"), attrgetter("grad")
 
 
 class Stepper:
@@ -97,14 +98,14 @@ class Stepper:
 
     def addresses(self) -> Hashable:
         """Where everything that the step reads and writes now is."""
-        groups = [
-            [param for param in group["params"] if param.grad is not None] for group in self.optimizer.param_groups
-        ]
-        params = [param for group in groups for param in group]
-        grads = [param.grad for param in params]
-        states = [value for state in self.optimizer.state.values() for value in state.values() if value is not None]
-        places = map(Tensor.data_ptr, (*params, *grads, *states))
-        return (*map(len, groups), *places, *map(_DTYPE, grads), *map(Tensor.stride, grads))
+        params = self.parameters
+        grads = list(map(_GRAD, params))
+        present = tuple(map(is_not, grads, repeat(None)))
+        grads = list(compress(grads, present))
+        states = [each for each in chain(*map(dict.values, self.optimizer.state.values())) if each is not None]
+        places = map(Tensor.data_ptr, chain(compress(params, present), grads, states))
+        sizes = [len(group["params"]) for group in self.optimizer.param_groups]
+        return (*sizes, present, *places, *map(_DTYPE, grads), *map(Tensor.stride, grads))
 
     def publish_learning_rates(self) -> None:
         """Copies changed rates to where a graph reads them. Schedulers keep working on plain numbers."""

@@ -62,6 +62,11 @@ class Observers:
     tap_activations: bool
     monitor_training: bool
 
+    @property
+    def plain_backward(self) -> bool:
+        """Whether the only backward pass is Lightning's, with nothing that could ask autograd about the weights."""
+        return not (self.in_step or self.tap_activations)
+
     @classmethod
     def of(cls, trainer: Trainer) -> "Observers":
         module = trainer.lightning_module
@@ -76,7 +81,7 @@ class Observers:
             in_step=by_hand or hooked,
             between_steps=bool(active) or not has_own_network(module),
             read_gradients=any(name == "grad" or "grad_norm" in name for name in names),
-            tap_activations=bool(names & {"grad", "register_hook", "retain_grad"}),
+            tap_activations=bool(names & {"grad", "grad_fn", "register_hook", "retain_grad"}),
             monitor_training=any(map(_monitors_training, trainer.callbacks)),  # type: ignore[attr-defined]
         )
 

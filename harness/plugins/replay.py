@@ -16,6 +16,7 @@ from harness.data.loader import ImageLoader
 from harness.errors import InputError, setting
 from harness.graphs import recorder
 from harness.graphs.networks import Networks, holds_compiled
+from harness.graphs.obstacles import explain
 from harness.graphs.settings import Settings
 from harness.graphs.steady import SteadyWork
 from harness.internals.overhead import keep_gradients_in_buckets, skip_batch_transfer
@@ -87,6 +88,7 @@ class Replay(Scoped):
             copies=precision.copies,
             narrow_gradients=lambda: may_stay_narrow and not precision.gradients_watched,
             assign_gradients=not distributed,
+            plain_backward=lambda: fitting and not distributed and precision.observers.plain_backward,
             taps_activations=precision.observers.tap_activations,
             eager=bool(self.cuda_graph),
             before_warm_up=self._before_warm_up,
@@ -98,6 +100,8 @@ class Replay(Scoped):
         if not compiled_by_user(module):
             self._replay_networks(module, settings, compiling)
         if graphs and fitting:
+            # Waking autograd's own thread costs more than the few nodes that a replayed step leaves to it.
+            self.undo.enter_context(torch.autograd.set_multithreading_enabled(False))
             self.undo.enter_context(precision.rule.launched_by(updates := SteadyWork(graphs)))
             self.undo.enter_context(self.account.following(updates))
 
@@ -117,7 +121,7 @@ class Replay(Scoped):
                 )
             )
         self._whole = whole = WholeStep(
-            trainer, self.precision, settings.recorder, traced, lambda error: self._on_trouble("", error)
+            trainer, self.precision, settings.recorder, traced, lambda error: self._on_trouble("the step", error)
         )
         self.undo.callback(whole.release)
         self.undo.enter_context(self.account.following(whole))
@@ -195,8 +199,9 @@ class Replay(Scoped):
                 self._whole.stop()
             error.__traceback__ = None  # its frames hold the graphs
             graphs.give_back_memory()
-        elif part:
-            self.account.hold_back(part, getattr(error, "reason", str(error)), getattr(error, "source", None))
+        else:
+            obstacle = explain(error)
+            self.account.hold_back(part, obstacle.reason, obstacle.source)
 
     on_validation_start = on_test_start = on_predict_start = on_train_epoch_start = _install
 

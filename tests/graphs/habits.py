@@ -399,6 +399,11 @@ class HooksAGradient(Plain):
         self.net.last.weight.register_hook(lambda gradient: gradient.clamp(-0.05, 0.05))
 
 
+class HooksAnAccumulation(Plain):
+    def on_fit_start(self):
+        self.net.last.weight.register_post_accumulate_grad_hook(lambda weight: self.seen.append(weight.detach() + 0))
+
+
 class KeepsGradients(Plain):
     def on_before_optimizer_step(self, optimizer):
         if self.global_step > 9:
