@@ -278,10 +278,10 @@ class Restorable:
 class Graphable(L.LightningModule):
     """Logs in every common way."""
 
-    def __init__(self, optimizer: str = "SGD", one_cycle: bool = False):
+    def __init__(self, optimizer: str = "SGD", one_cycle: bool = False, dropout: float = 0.1):
         super().__init__()
         self.optimizer, self.one_cycle = optimizer, one_cycle
-        self.network, self.accuracy = Tiny(10), MulticlassAccuracy(10)
+        self.network, self.accuracy = Tiny(10, dropout), MulticlassAccuracy(10)
 
     def training_step(self, batch, batch_idx):
         logits = self.network(batch[0])

@@ -92,7 +92,7 @@ CALLBACKS = {
         C.ThroughputMonitor(lambda batch: len(batch[0])),
     ],
     "rich": lambda: [C.RichModelSummary(), C.RichProgressBar()],
-    "average": lambda: [C.WeightAveraging()],
+    "average": lambda: [C.WeightAveraging(use_buffers=False)],
     "ema": lambda: [C.EMAWeightAveraging(decay=0.9)],
     "swa": lambda: [C.StochasticWeightAveraging(0.02, swa_epoch_start=2, annealing_epochs=1, device=None)],
     "pruning": lambda: [

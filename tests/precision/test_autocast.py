@@ -15,7 +15,7 @@ sum tan tanh var trace F.gelu F.normalize F.pdist F.silu F.softplus F.softmin li
 BINARY = """
 add atan2 cdist dist div matmul mm mul pow tensordot linalg.vecdot F.binary_cross_entropy_with_logits
 F.cross_entropy F.huber_loss F.kl_div F.l1_loss F.linear F.mse_loss F.multilabel_soft_margin_loss
-F.smooth_l1_loss F.soft_margin_loss F.hinge_embedding_loss F.pairwise_distance F.cosine_similarity
+F.smooth_l1_loss F.hinge_embedding_loss F.pairwise_distance F.cosine_similarity
 """
 OTHERS = """
 a.softmax(0); a.log_softmax(0); a.cumsum(0); a.cumprod(0); a.logsumexp(0); a.sum(0); a.prod(0); a ** 2; 2 ** a
@@ -28,6 +28,7 @@ F.batch_norm(a, None, None, training=True); F.instance_norm(x); F.multi_margin_l
 F.triplet_margin_loss(a, b, a); F.cosine_embedding_loss(a, b, i * 0 + 1); F.margin_ranking_loss(a, b, b)
 F.conv1d(x[0], y[0]); F.conv2d(x, y); F.conv3d(x[None], y[None]); F.conv_transpose2d(x, y); F.max_pool2d(x, 2)
 F.avg_pool2d(x, 2); F.avg_pool3d(x[None], 1); F.max_pool3d(x[None], 1); F.adaptive_avg_pool2d(x, 2); F.unfold(x, 2)
+F.soft_margin_loss(a, b.detach())
 F.adaptive_avg_pool3d(x[None], 1); F.pad(x, [1] * 4, 'reflect'); F.pad(x, [1] * 4, 'replicate'); F.dropout(a)
 F.interpolate(x, 8); F.interpolate(x, 8, mode='bilinear'); F.interpolate(x, 8, mode='bicubic')
 F.grid_sample(x, y.view(1, 2, 4, 2), align_corners=True); F.bilinear(a, a, b.expand(4, 4, 4))
