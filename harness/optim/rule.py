@@ -87,8 +87,9 @@ class UpdateRule:
 
     @contextmanager
     def followed_by(self, epilogue: Callable[[Tensor], None]) -> Iterator[None]:
-        """Has `epilogue(overflow)` end every update. It is replayed with it, so it may only launch device work, on tensors
-        that stay where they are or that the optimizer holds.
+        """Has `epilogue(overflow)` end every update.
+
+        It is replayed with it, so it may only launch device work, on tensors that stay put or that the optimizer holds.
         """
         self._epilogues.append(epilogue)
         try:
