@@ -1,6 +1,7 @@
 """`profile`."""
 
 import os
+import re
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -49,6 +50,12 @@ def _figure(value: float | None) -> str:
     return "" if value is None else f"{value:,.3f}" if value < 10 else f"{value:,.1f}"
 
 
+def _kernel_name(name: str) -> str:
+    """Without C++'s namespaces, the part that tells kernels apart fits on a line."""
+    name = re.sub(r"^void |\(anonymous namespace\)::|\b(at|native|c10|std|cudnn)::", "", name)
+    return name if len(name) <= 80 else f"{name[:79]}…"
+
+
 def _table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     print()
     print_table(headers, rows[:_SHOWN])
@@ -88,7 +95,7 @@ def _print_lists(profile: dict[str, Any]) -> None:
     kinds = [[each["name"], _figure(each["ms"]), f"{each['share']:.0%}"] for each in profile["kernel_kinds"]]
     _table(["Kinds of kernel", "ms", "Share"], kinds)
     kernels = [
-        [shortened(each["name"], 80), f"{each['calls']:.3g}", _figure(each["ms"]), f"{each['share']:.0%}"]
+        [_kernel_name(each["name"]), f"{each['calls']:.3g}", _figure(each["ms"]), f"{each['share']:.0%}"]
         for each in profile["kernels"]
     ]
     _table(["Kernels, under the profiler", "Calls", "ms", "Share"], kernels)

@@ -10,7 +10,9 @@ _LISTED = 30
 # The first match counts.
 _KINDS = {
     "Compiled kernels": r"^triton_(poi|red|per|for|tem|unk)|^Torch-Compiled|^CompiledFunction",
-    "Optimizer and loss scaling": r"multi_tensor|_foreach|_fused_|_amp_|adam|sgd",
+    "Optimizer and loss scaling": r"multi_tensor|_foreach|_fused_|_amp_|adam|sgd|"
+    r"^(update|sum_squares|advance_steps|keep_finite|follow_weights|write_addresses)$",
+    "Preparing batches": r"^(prepare_batch|resize_crops)$",
     "Normalisation": r"(batch|layer|group|instance|rms)_?norm|bn_fw|bn_bw",
     "Pooling": r"pool",
     "Attention": r"attention|attn|flash|fmha|sdpa",

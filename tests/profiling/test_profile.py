@@ -105,12 +105,12 @@ def test_a_gpus_trace_is_read_by_what_launched_each_kernel():
             event("cuda_runtime", "cudaStreamSynchronize", 76, 2, 4),
             event("user_annotation", "waited at model.py:7", 80, 0),
             event("cuda_driver", "cuLaunchKernel", 200, 5, 5),
-            event("kernel", "triton_poi_fused_relu", 206, 4, 5),
+            event("kernel", "update", 206, 4, 5),
         ]
     )
     assert busy_time(trace.work(on_gpu=True), on_gpu=True) == 60 + 4
     kinds = {kind["name"].split()[0]: 1000 * kind["ms"] for kind in kernel_figures(trace.work(True), 1)["kernel_kinds"]}
-    assert kinds == pytest.approx({"Compiled": 42, "Convolutions": 10, "Normalisation": 9})
+    assert kinds == pytest.approx({"Compiled": 38, "Convolutions": 10, "Normalisation": 9, "Optimizer": 4})
     waits = Waits()
     waits.lines = [("model.py", 7)]
     assert waits.figures(2, trace)[0]["ms"] == pytest.approx(0.016)
