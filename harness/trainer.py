@@ -9,8 +9,7 @@ from lightning.pytorch.plugins import Precision
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
 from harness import notices
-from harness.callbacks import GpuMemory, StepTimer
-from harness.callbacks.bottleneck import bottleneck
+from harness.callbacks import GpuMemory, StepTimer, bottleneck
 from harness.errors import require, setting
 from harness.internals.trainer import own_precision
 from harness.plugins.health import Health
@@ -156,7 +155,7 @@ class Trainer(pl.Trainer):
             "metrics": self._record.metrics | memory,
             "train_seconds": self._record.train_seconds,
             "timing": timing,
-            "bottleneck": bottleneck(timing, environment),
+            "bottleneck": bottleneck.bottleneck(timing, environment),
             "environment": environment,
             "replay": self._replay.report() if self._replay else None,
             "notices": list(self._notices),
