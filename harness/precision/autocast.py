@@ -24,7 +24,7 @@ _RECURRENT = "gru.data gru.input lstm.data lstm.input rnn_relu.data rnn_relu.inp
 _BANNED = "binary_cross_entropy complex det linalg_det linalg_pinv linalg_slogdet logdet slogdet"
 _BANNED_PREFIXES = """
 _lu_ cholesky ctc_loss fft_ geqrf inverse linalg_ lu_solve nanquantile orgqr ormqr pinverse polar quantile stft svd
-triangular_solve view_as_complex
+trace triangular_solve view_as_complex
 """
 _PRODUCTS = ("bmm", "einsum", "matmul", "mm", "mv")
 
