@@ -55,7 +55,7 @@ def torch_parts(shapes: list[torch.Size]) -> Step:
 
 def ours_with_copies(shapes: list[torch.Size]) -> Step:
     params, scale = parameters(shapes, torch.float32), torch.full((), 128.0, device="cuda")
-    copies = {param: param.detach().half() for param in params}
+    copies: dict[Tensor, Tensor] = {param: param.detach().half() for param in params}
     for param, gradient in zip(params, gradients(params), strict=True):
         param.grad_dtype = None
         param.grad = gradient.half()

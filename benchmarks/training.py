@@ -27,8 +27,6 @@ from benchmarks.clock import Clock, clean_slate, machine, markdown
 from harness.data.module import ImageData
 from harness.files import cache_folder
 from harness.models.catalogue import find_network
-from harness.plugins.replay import Replay
-from harness.plugins.waits import NoWaits
 from harness.run.quiet import quieten
 from harness.run.run import Run
 from harness.study.ceiling import matmul_tflops
@@ -51,15 +49,12 @@ WORKLOADS = {
 }
 _NEGLIGIBLE_MIB = 3
 COMPILED = ("hand-tuned", "fit 16-master compiled", "fit 16-mixed compiled")
-CONTENDERS = ("stock 16-mixed", "stock 32", "script", "graph", "fit 16-mixed", *COMPILED, "bare 16-mixed compiled")
+CONTENDERS = ("stock 16-mixed", "stock 32", "script", "graph", "fit 16-mixed", *COMPILED)
 
 
 def time_fit(model: str, data: str, contender: str, clock: Clock) -> dict[str, float]:
-    """Everything is at its default, except that there is no validation and no short last batch.
-
-    "bare" also does without the callbacks, logging and progress bar.
-    """
-    kind, precision, *compiled = contender.split()
+    """Everything is at its default, except that there is no validation and no short last batch."""
+    _, precision, *compiled = contender.split()
     workload = WORKLOADS[model]
     options: dict[str, Any] = {
         "model": model,
@@ -74,9 +69,6 @@ def time_fit(model: str, data: str, contender: str, clock: Clock) -> dict[str, f
     else:
         options |= {"data.samples": (50 if model == "conv_probe" else 8) * workload.batch_size}
     run = Run("fit", list(options.items()), [clock])
-    if kind == "bare":
-        needed = [each for each in run.trainer.callbacks if isinstance(each, Clock | Replay | NoWaits)]  # type: ignore[attr-defined]
-        run.trainer.callbacks, run.trainer.log_every_n_steps = needed, 0  # type: ignore[attr-defined]
     summary = run.execute()
     assert summary["environment"]["cuda_graph"] and summary["environment"]["compile"] == bool(compiled)
     assert summary["skipped_steps"] < 20, "skipped steps would flatter the time"
@@ -88,7 +80,7 @@ def contend(model: str, data: str, contender: str, clock: Clock, autotune: bool 
     """Trains for the clock's steps, and returns the peaks of memory in MiB, if the contender has any."""
     quieten()
     torch.backends.cudnn.benchmark = autotune
-    tags = (time_fit if contender.startswith(("fit", "bare")) else time_peer)(model, data, contender, clock)
+    tags = (time_fit if contender.startswith("fit") else time_peer)(model, data, contender, clock)
     return {kind: tags[tag] for kind in ("allocated", "reserved") if (tag := f"memory/{kind}_peak_mib") in tags}
 
 
@@ -134,8 +126,8 @@ def time_peer(model: str, data: str, contender: str, clock: Clock) -> dict[str, 
         return peers.stock_on_gpu(network, batch, clock, contender.split()[1])
     if contender == "script" and workload.real_data:
         split = ImageData(data).dataset.splits["train"]
-        assert split.pixels is not None
-        peers.script_loop(network, DataLoader(peers.PilImages(split.pixels, split.labels), size, shuffle=True), clock)
+        images = peers.PilImages(split.pixels, split.labels)
+        peers.script_loop(network, DataLoader(images, size, shuffle=True), clock)
     elif contender == "script":
         peers.script_loop(network, [batch], clock)
     else:
@@ -159,7 +151,7 @@ def report(results: dict[str, dict[str, Any]], only: str | None = None) -> str:
         doubt = " (up to {left_over:,.0f} is not its own)" if mib["left_over"] > _NEGLIGIBLE_MIB else ""
         return ("{allocated:,.0f} / {reserved:,.0f}" + doubt).format(**mib)
 
-    pairs = [("fit 16-mixed", "graph"), *((name, "hand-tuned") for name in COMPILED[1:]), (COMPILED[2], CONTENDERS[-1])]
+    pairs = [("fit 16-mixed", "graph"), *((name, "hand-tuned") for name in COMPILED[1:])]
     first = next(iter(results.values()))
     parts = [f"{first['machine']}; fp16 ceiling {first['ceiling_tflops']:.0f} TFLOP/s"]
     if only != "memory":
@@ -194,9 +186,8 @@ def main() -> None:
         assert ImageData(data).dataset  # decoded once, for all
         fill_compile_cache(given.workloads, data, given.contenders, context)
         for model in given.workloads:
-            contenders = [name for name in given.contenders if model == "vgg16" or not name.startswith("bare")]
             with ProcessPoolExecutor(1, context) as pool:
-                results[model] = pool.submit(measure, model, data, contenders, given.only != "memory").result()
+                results[model] = pool.submit(measure, model, data, given.contenders, given.only != "memory").result()
     print(report(results, given.only))
 
 
