@@ -18,7 +18,7 @@ class HostChannel:
     """Talks between the hosts alone, so that no rank waits for its GPU. Every rank must make one, at the same point."""
 
     def __init__(self) -> None:
-        self._group = torch.distributed.new_group(backend="gloo")
+        self._group: Any = torch.distributed.new_group(backend="gloo")
 
     def maximum(self, values: Sequence[int]) -> list[int]:
         """Of each value, over the ranks."""

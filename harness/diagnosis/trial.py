@@ -36,6 +36,7 @@ class Trial(Scoped):
         self.sites: list[Site] = []
         self.gradients: Tensors = {}
         self.update: Tensors = {}
+        self.start: dict[str, Any] = {}
         self.stopped_by: str | None = None
         self.taken, self._recording = 0, False
 
@@ -108,7 +109,7 @@ class Trial(Scoped):
         self.update = {name: now - self._first[name] for name, now in self._weights().items() if name in self._first}
         del self._trainer, self._module, self._precision, self._first
         if self.reference:
-            del self.start
+            self.start = {}
 
 
 def _kept(tensor: Tensor) -> Tensor:

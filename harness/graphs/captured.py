@@ -45,13 +45,11 @@ class Slot:
         """Moves any `.grad` out of the memory that a replay overwrites. False if something else still holds some."""
         if self._lent:
             targets, backward = self._lent
-            pairs = ((target, backward.gradients[at]) for at, target in zip(backward.params, targets, strict=True))
-            owners = [
-                target
-                for target, lent in pairs
-                if target.grad is not None and target.grad.data_ptr() == lent.data_ptr()
-            ]  # type: ignore[union-attr]
-            for owner, copy in zip(owners, copies_of([owner.grad for owner in owners]), strict=True):  # type: ignore[misc]
+            pairs = zip(targets, backward.addresses, strict=True)
+            held = {
+                each: grad for each, address in pairs if (grad := each.grad) is not None and grad.data_ptr() == address
+            }
+            for owner, copy in zip(held, copies_of(list(held.values())), strict=True):
                 owner.grad = copy
             if backward.holders() != backward.own_holders:
                 return False
@@ -70,7 +68,8 @@ class Backward:
     def __init__(self, replay: Replay, seeds: list[Tensor], gradients: Gradients, params: list[int]) -> None:
         self.replay, self.seeds, self.gradients, self.params = replay, seeds, gradients, params
         self.others = [at for at, each in enumerate(gradients) if each is not None and at not in set(params)]
-        self._storages = [storage_id(gradients[at]) for at in params]  # type: ignore[arg-type]
+        self.lent = [each for each in map(gradients.__getitem__, params) if each is not None]
+        self.addresses, self._storages = list(map(Tensor.data_ptr, self.lent)), list(map(storage_id, self.lent))
         self.own_holders: list[int] | None = None
 
     def holders(self) -> list[int]:

@@ -70,7 +70,7 @@ def _has_true_flag(node: fx.Node) -> bool:
 def _restore(graph: fx.Graph, source: fx.Node, user: fx.Node) -> None:
     for tensor in tensors_of(source)[:1]:
         if tensor.ndim > 2:
-            order = sorted(range(tensor.ndim), key=lambda dimension: -tensor.stride(dimension))
+            order = sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True)
             with graph.inserting_before(user):
                 user.replace_input_with(source, graph.call_function(_in_order, (source, order)))
 

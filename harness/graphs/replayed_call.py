@@ -57,7 +57,7 @@ class ReplayedCall(torch.autograd.Function):
             )
         pattern = tuple(at for at, seed in enumerate(seeds) if seed is not None)
         given = [seed for seed in seeds if seed is not None]
-        gradients = (
+        gradients: Gradients = (
             _replayed(ctx, pattern, given) or _recomputed(ctx, pattern, given) if given else [None] * len(ctx.inputs)
         )
         known = [gradients[at] for at in ctx.linked]
@@ -73,7 +73,7 @@ def _accumulate_unlinked(ctx: Any, gradients: Gradients) -> None:
     left = [at for at, each in enumerate(gradients) if each is not None and at not in ctx.linked]
     left = [at for at in left if ctx.inputs[at].requires_grad]
     if left and backward_fills_every_grad():
-        torch.autograd.backward([ctx.inputs[at] for at in left], [gradients[at] for at in left])  # type: ignore[misc]
+        torch.autograd.backward([ctx.inputs[at] for at in left], [gradients[at] for at in left])
 
 
 def _replayed(ctx: Any, pattern: Pattern, seeds: list[Tensor]) -> Gradients | None:
@@ -92,7 +92,7 @@ def _replayed(ctx: Any, pattern: Pattern, seeds: list[Tensor]) -> Gradients | No
     backward.replay()
     backward.own_holders = backward.own_holders or backward.holders()
     gradients: Gradients = [None] * len(ctx.inputs)
-    own = [backward.gradients[at] for at in backward.params]
+    own = backward.lent
     if source.lends_gradients:
         captured.slot.lend([ctx.inputs[at] for at in backward.params], backward)
     for at, gradient in zip(

@@ -157,10 +157,9 @@ class Segment:
     def recompute(self, inputs: Sequence[Tensor], twice_differentiable: bool) -> Sequence[Tensor]:
         if twice_differentiable or not self.is_compiled:
             return self._plain(*inputs)
-        assert self.settings.copies or not self._stand_ins
-        return self._function(
-            *(each.to(self.settings.copies.dtype) if at in self._stand_ins else each for at, each in enumerate(inputs))
-        )  # type: ignore[union-attr]
+        copies = self.settings.copies
+        narrowed = {at: inputs[at].to(copies.dtype) for at in self._stand_ins if copies}
+        return self._function(*(narrowed.get(at, each) for at, each in enumerate(inputs)))
 
     def _captured(self, inputs: Sequence[Tensor]) -> Captured | None:
         slot = next((each for each in self._slots if each.is_free), None)

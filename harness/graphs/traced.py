@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -62,7 +62,7 @@ class TracedCall:
         self.segments: dict[Segment, bool] = {}  # each with whether it is for training
         self._traces: Traces | None = None
         self._slots: list[Slot] = []
-        self._kinds: dict[Hashable, _Kind] = {}
+        self._kinds: dict[tuple, _Kind] = {}
         self._calls: Counter[bool] = Counter()
         self._refused = self._ran = False
 
@@ -111,7 +111,7 @@ class TracedCall:
         if kind.misses < (2 + cautious) * (4 if wasted == 1 else 1) or kind.misses < _LEAST_SHARE * calls:
             return False
         if wasted >= _MAX_WASTED or len(self.segments) >= _MAX_TRACES:
-            source = self._traces and self._traces.changing_line()
+            source = self._traces.changing_line() if self._traces else None
             self._hold_back(kind, NotReplayable("Python values that it reads keep changing", source))
         return not kind.hopeless
 

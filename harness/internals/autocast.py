@@ -57,8 +57,12 @@ def take_cuda_for_cpu() -> Undo:
             earlier.append(self)
         return enter(self)
 
+    def give_back() -> None:
+        for context in earlier:
+            context.device = "cuda"
+
     return undo_all(
         replace_in_class(torch.autocast, "__init__", build_for_cpu),
         replace_in_class(torch.autocast, "__enter__", enter_on_cpu),
-        lambda: [setattr(context, "device", "cuda") for context in earlier],
+        give_back,
     )

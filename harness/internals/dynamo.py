@@ -15,14 +15,14 @@ from torch import fx, nn
 
 MISS = object()
 _NUMBERS = itertools.count()
-_EXACT = {
+_EXACT: dict[str, Any] = {
     "skip_nnmodule_hook_guards": False,
     "specialize_float": True,
     "trace_numpy": False,  # it would draw NumPy's random numbers from torch's generator
     "optimize_ddp": False,
     "suppress_errors": False,
 }
-_UNLIMITED = {"recompile_limit": 1024, "accumulated_recompile_limit": 1024}
+_UNLIMITED: dict[str, Any] = {"recompile_limit": 1024, "accumulated_recompile_limit": 1024}
 
 
 def _entry_point(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -73,8 +73,9 @@ class _SwitchToManual(Callback):
             module.automatic_optimization = False
             self._undo.callback(keep_trainer_duties(trainer))
 
-    def teardown(self, trainer: Trainer, module: LightningModule, *_: Any, **__: Any) -> None:
+    def teardown(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         self._undo.close()
         module.automatic_optimization = module.automatic_optimization and not getattr(module, "manual", False)
 
-    on_exception = teardown
+    def on_exception(self, trainer: Trainer, module: LightningModule, exception: BaseException) -> None:
+        self.teardown(trainer, module, "fit")

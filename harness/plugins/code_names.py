@@ -2,7 +2,7 @@
 
 import dis
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType, ModuleType
 
 _LIBRARIES = {"abc", "builtins", "harness", "lightning", "numpy", "torch", "torchmetrics", "torchvision", "typing"}
@@ -45,7 +45,7 @@ def _names(code: CodeType) -> Iterator[str]:
             yield from _names(constant)
 
 
-def uses_argument(function: FunctionType, name: str) -> bool:
+def uses_argument(function: Callable, name: str) -> bool:
     """Whether it takes the argument and does anything with it, or passes its arguments on."""
     code = inspect.unwrap(function).__code__
     if name not in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]:

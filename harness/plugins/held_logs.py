@@ -24,7 +24,7 @@ class HeldLogs:
         if not self._while_tracing_only:
             self._calls.append((name, args, kwargs))
         elif torch.compiler.is_compiling():  # copied, as `loss += ...` may follow
-            self._calls.append((name, *map_tensors(_snapshot, (args, kwargs))))
+            self._calls.append((name, map_tensors(_snapshot, args), map_tensors(_snapshot, kwargs)))
         else:
             self.flush()
             method(*args, **kwargs)

@@ -87,7 +87,7 @@ class ModePrecision(Precision):
         self.counters = self.counters or Counters(self.loss_scale, self.device)
         self.counters.forget_optimizers()
         self.rule = UpdateRule(module, partial(getattr, trainer, "optimizers"), self.counters)
-        self._undo.callback(lambda: [stepper.release() for stepper in self.rule.steppers])
+        self._undo.callback(self._release_optimizers)
         if self.rule.scaler.scale is not None:
             self._hooks = TrueGradientHooks(self.rule.scaler.scale)
             self._undo.callback(self._hooks.install(module.parameters()))
@@ -101,6 +101,10 @@ class ModePrecision(Precision):
                     "SGD, Adam, AdamW and FusedAdam avoid that, unless foreach=True or fused=False is set."
                 )
         return model, optimizers, lr_schedulers
+
+    def _release_optimizers(self) -> None:
+        for stepper in self.rule.steppers:
+            stepper.release()
 
     def look_for_observers(self) -> None:
         self.observers, self._callbacks = Observers.of(self.trainer), list(self.trainer.callbacks)  # type: ignore[attr-defined]
@@ -174,16 +178,15 @@ class ModePrecision(Precision):
             after_backward_hooks(self.trainer, optimizer)
             return losses[-1]
 
-        wants_closure = not self.rule.stepper(optimizer).calls_closure_first and uses_argument(
-            type(optimizer).step, "closure"
-        )  # type: ignore[arg-type]
+        unusual = not self.rule.stepper(optimizer).calls_closure_first
+        wants_closure = unusual and uses_argument(type(optimizer).step, "closure")
         if wants_closure and closure is not do_nothing_closure:
             with arithmetic.outside_forward():
                 self.rule.step_with_closure(optimizer, evaluate, **kwargs)
         else:
             evaluate()
             kwargs |= {"closure": closure} if wants_closure else {}
-            copies = self.copies and self.copies.written_by_update
+            copies = self.copies.written_by_update if self.copies else None
             with arithmetic.outside_forward():
                 self.rule.step(optimizer, self.observers.between_steps, copies, **kwargs)
         return losses[-1] if losses else None

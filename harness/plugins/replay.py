@@ -21,6 +21,7 @@ from harness.graphs.settings import Settings
 from harness.graphs.steady import SteadyWork
 from harness.internals.overhead import keep_gradients_in_buckets, skip_batch_transfer
 from harness.internals.trainer import Step, compiled_by_user, intercept_step
+from harness.modules.classifier import Classifier
 from harness.modules.manual import ManualModule
 from harness.notices import notice
 from harness.plugins.held_logs import HeldLogs
@@ -111,7 +112,7 @@ class Replay(Scoped):
         assert settings.recorder is not None
         traced, copies = None, settings.copies if self.precision.mode.masters else None
         if compiling or self.precision.mode.masters:
-            name = module.compiled_methods[0]  # type: ignore[index]
+            name = Classifier.compiled_methods[0]
             traced = self._own(
                 Networks(
                     module,
@@ -203,7 +204,7 @@ class Replay(Scoped):
             obstacle = explain(error)
             self.account.hold_back(part, obstacle.reason, obstacle.source)
 
-    on_validation_start = on_test_start = on_predict_start = on_train_epoch_start = _install
+    on_validation_start = on_test_start = on_predict_start = on_train_epoch_start = _install  # type: ignore[assignment]
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._install(trainer, pl_module)

@@ -68,4 +68,4 @@ def _set_tf32(allowed: bool, undo: ExitStack) -> None:
     before = tf32_in_use()
     for owner, name in ((torch.backends.cudnn, "convolutions"), (torch.backends.cuda.matmul, "matmul")):
         undo.callback(setattr, owner, "allow_tf32", before[name])
-        owner.allow_tf32 = allowed  # type: ignore[attr-defined]
+        owner.allow_tf32 = allowed  # type: ignore[union-attr]

@@ -29,7 +29,7 @@ class _Graph:
     output: dict[str, Any]
     logs: HeldLogs
     steps: int
-    gradients: list[tuple[Tensor, Tensor | None]]
+    gradients: list[tuple[nn.Parameter, Tensor | None]]
 
 
 class WholeStep:
@@ -81,12 +81,14 @@ class WholeStep:
         if self._fruitless_changes >= _MAX_FRUITLESS_CHANGES or inputs is None:
             return None
         if precision.gradients_watched or self.trainer.accumulate_grad_batches > 1:
-            return self.interrupt()
+            self.interrupt()
+            return None
         if self._unchecked or precision.observers.between_steps:
             self._check()
         key = tuple((each.shape, each.dtype) for each in inputs)
         if not self._suitable or (key not in self._eager_steps and len(self._eager_steps) >= _MAX_SHAPES):
-            return self.interrupt()
+            self.interrupt()
+            return None
         graph = self._graphs.get(key)
         if graph is None:
             # The first shape is also traced and compiled.

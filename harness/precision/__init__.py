@@ -1,1 +1,1 @@
-"""The table of modes, and the plugin that gives any module one."""
+"""The table of modes, and what each does to a forward pass."""
