@@ -16,7 +16,11 @@ from torch import fx, nn
 MISS = object()
 _NUMBERS = itertools.count()
 _EXACT: dict[str, Any] = {
+    # With these shortcuts the guards would miss a new hook, a new default argument, or a change of requires_grad.
     "skip_nnmodule_hook_guards": False,
+    "skip_guards_on_constant_func_defaults": False,
+    "skip_tensor_guards_with_matching_dict_tags": False,
+    "use_recursive_dict_tags_for_guards": False,
     "specialize_float": True,
     "trace_numpy": False,  # it would draw NumPy's random numbers from torch's generator
     "optimize_ddp": False,

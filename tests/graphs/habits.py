@@ -144,6 +144,22 @@ class FreezesAndThaws(Plain):
         self.net.first.requires_grad_(self.global_step not in range(8, 16))
 
 
+class ThawsLater(Plain):
+    def on_fit_start(self):
+        self.net.first.requires_grad_(False)
+
+    def change(self):
+        self.net.first.requires_grad_(True)
+
+
+class RestridesAWeight(Plain):
+    def change(self):
+        self.net.last.weight.data, self.net.last.bias.data = (
+            self.net.last.weight.data.T.contiguous().T,
+            self.net.last.bias.data + 1,
+        )
+
+
 class AddsAForwardHook(Plain):
     def change(self):
         self.net.first.register_forward_hook(lambda layer, inputs, output: output.abs())
