@@ -49,7 +49,7 @@ _PRELOADED = ["benchmarks.networks", "harness.run.run", "torch._dynamo", "torch.
 def time_network(name: str, contender: str, turn: Turn) -> Figures:
     quieten()
     network, batch = networks.build(name)
-    turn.begin_warm_up(alone=contender != "hand-tuned" and "compiled" not in contender)
+    turn.begin_warm_up(compiles=contender == "hand-tuned" or "compiled" in contender)
     if contender in ("graph", "hand-tuned"):
         torch.backends.cudnn.benchmark = True
         peers.adamw_graph_loop(network, batch, networks.loss_of, turn, compiled=contender == "hand-tuned")
@@ -73,9 +73,10 @@ def time_network(name: str, contender: str, turn: Turn) -> Figures:
 
 def time_built_in(contender: str, turn: Turn) -> Figures:
     quieten()
-    turn.begin_warm_up(alone=False)
+    turn.begin_warm_up(compiles=True)
     options = {"model": "vgg16", "precision": "16-master", "compile": True, "batch_size": 128, "lr": peers.LR}
     options |= {"data.samples": 128 * turn.total, "trainer.max_steps": turn.total}
+    options |= {"trainer.benchmark": False}  # so that each process runs the same kernels
     run = Run("fit", list(options.items()), [turn])
     if contender != "vgg16":
         added = [LearningRateMonitor(), EarlyStopping("val/loss"), ModelCheckpoint("best", monitor="val/loss")]

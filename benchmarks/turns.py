@@ -1,6 +1,7 @@
 """Contenders that warm up side by side, each in its own process, and are then timed one at a time."""
 
 import multiprocessing
+import os
 import traceback
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -13,6 +14,7 @@ from benchmarks.clock import Clock, now
 
 _SETTLING_STEPS = 10
 _PROFILED_STEPS = 5
+_AT_A_TIME = 4
 # cuDNN's autotuning would otherwise take whatever is free.
 _GIB_EACH = 14
 Figures = dict[str, float]
@@ -29,13 +31,16 @@ class Turn(Clock):
     def total(self) -> int:
         return super().total + (_PROFILED_STEPS if self.profile else 0)
 
-    def join(self, all_warm: Any, alone: Any) -> None:
-        self._all_warm, self._alone, self._held, self._arrived = all_warm, alone, ExitStack(), False
+    def join(self, all_warm: Any, alone: Any, few: Any) -> None:
+        self._all_warm, self._alone, self._few = all_warm, alone, few
+        self._held, self._arrived = ExitStack(), False
 
-    def begin_warm_up(self, alone: bool) -> None:
-        """Short warm-ups take turns too, so that they can be timed."""
-        if alone:
-            self._held.enter_context(self._alone)
+    def begin_warm_up(self, compiles: bool) -> None:
+        """Short warm-ups run a few at a time, and compilation gives way to them, so that they can be timed."""
+        if compiles:
+            os.nice(10)
+        else:
+            self._held.enter_context(self._few)
         self._began = now()
 
     def tick(self) -> None:
@@ -68,8 +73,8 @@ def _kernel_table(profiler: torch.profiler.profile) -> str:
     return "".join(f"{us / _PROFILED_STEPS:9.1f} us {n / _PROFILED_STEPS:7.1f}× {name[:150]}\n" for us, n, name in rows)
 
 
-def _contend(key: Any, job: Callable[[Turn], Figures], turn: Turn, all_warm: Any, alone: Any, results: Any) -> None:
-    turn.join(all_warm, alone)
+def _contend(key: Any, job: Callable[[Turn], Figures], turn: Turn, results: Any, *locks: Any) -> None:
+    turn.join(*locks)
     try:
         torch.cuda.set_per_process_memory_fraction(min(1, _GIB_EACH * 2**30 / torch.cuda.mem_get_info()[1]))
         figures = job(turn)
@@ -86,7 +91,7 @@ def contest(jobs: Mapping[Any, tuple[Callable[[Turn], Figures], Turn]]) -> dict[
     context = multiprocessing.get_context("forkserver")
     with context.Manager() as manager:
         results = manager.dict()
-        shared = (context.Barrier(len(jobs)), context.Lock(), results)
+        shared = (results, context.Barrier(len(jobs)), context.Lock(), context.Semaphore(_AT_A_TIME))
         processes = [context.Process(target=_contend, args=(key, *job, *shared)) for key, job in jobs.items()]
         for process in processes:
             process.start()
