@@ -11,7 +11,7 @@ from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from harness import notices
 from harness.callbacks import GpuMemory, StepTimer, bottleneck
 from harness.errors import require, setting
-from harness.internals.trainer import own_precision
+from harness.internals.trainer import own_precision, tolerating_new_tf32_switch
 from harness.plugins.health import Health
 from harness.plugins.precision import ModePrecision
 from harness.plugins.record import SUMMARY_FORMAT, Record, machine
@@ -46,7 +46,7 @@ def _recorded(method: Callable[Arguments, Result]) -> Callable[Arguments, Result
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         trainer: Any = args[0]
         trainer._command, trainer._error = method.__name__, None
-        with notices.collected(trainer._notices):
+        with notices.collected(trainer._notices), tolerating_new_tf32_switch():
             try:
                 return method(*args, **kwargs)
             except BaseException as error:

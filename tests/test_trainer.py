@@ -132,12 +132,12 @@ def test_channels_last_reaches_layers_built_in_setup_and_is_undone():
     assert module.converted and module.backbone[0].weight.is_contiguous()
 
 
-def test_tf32_set_in_the_newer_way_is_recorded(device, request):
+def test_tf32_set_in_the_newer_way_is_recorded(graphs, request):  # noqa: F811
     matmul = torch.backends.cuda.matmul
     request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
     matmul.fp32_precision = "tf32"
-    summary = fitted(harness.Trainer, habits.Plain, device, max_steps=5).trainer.summary
-    assert summary["environment"]["tf32"]["matmul"] == (device == "cuda")
+    summary = fitted(harness.Trainer, habits.Plain, graphs, max_steps=5).trainer.summary
+    assert summary["environment"]["tf32"]["matmul"] == (graphs == "cuda") and summary["replay"]["training"]
 
 
 def test_messages_name_arguments():

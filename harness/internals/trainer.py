@@ -1,11 +1,13 @@
 """Private names of Lightning's Trainer: the places where it has no public seam."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 from lightning.fabric.utilities.device_dtype_mixin import _DeviceDtypeModuleMixin
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.accelerators import cuda
 
 from harness.internals.patching import Undo, undo_all, wrap
 
@@ -123,3 +125,18 @@ def keep_trainer_duties(trainer: Trainer) -> Undo:
         wrap(trainer._logger_connector, "update_train_step_metrics", as_automatic),
         wrap(trainer.precision_plugin, "_clip_gradients", as_automatic),
     )
+
+
+@contextmanager
+def tolerating_new_tf32_switch() -> Iterator[None]:
+    """Lightning's hint about TF32 reads the older switch, which raises once a user's file has set the newer."""
+
+    def hint(check: Callable[..., None], device: torch.device) -> None:
+        with suppress(RuntimeError):
+            check(device)
+
+    undo = wrap(cuda, "_check_cuda_matmul_precision", hint)
+    try:
+        yield
+    finally:
+        undo()

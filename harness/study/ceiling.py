@@ -2,6 +2,7 @@
 
 import torch
 
+from harness.plugins.switches import tf32_in_use
 from harness.profiling.clock import synchronized_clock
 
 
@@ -9,7 +10,7 @@ def matmul_tflops(device: torch.device, dtype: torch.dtype, tf32: bool) -> float
     """The best of a few large matrix products. They use random data, since zeros run faster than real values."""
     side = 8192 if device.type == "cuda" else 1024
     left, right = torch.randn(2, side, side, device=device, dtype=dtype)
-    previous, torch.backends.cuda.matmul.allow_tf32 = torch.backends.cuda.matmul.allow_tf32, tf32
+    previous, torch.backends.cuda.matmul.allow_tf32 = tf32_in_use()["matmul"], tf32
     times = []
     try:
         for _ in range(5):
