@@ -26,7 +26,7 @@ class ForgivingStderr:
         return other is sys.stderr or isinstance(other, ForgivingStderr)  # how tqdm finds the bars on a stream
 
 
-def progress_bar(description: str, total: float, done: int = 0, unit: str = "step") -> tqdm:
+def progress_bar(description: str, total: float, done: int = 0, unit: str = "step", shown: bool = True) -> tqdm:
     """In a log file it redraws rarely."""
     interval = 0.2 if sys.stderr.isatty() else 30
     known = total if math.isfinite(total) else None
@@ -35,6 +35,7 @@ def progress_bar(description: str, total: float, done: int = 0, unit: str = "ste
         total=known,
         initial=done,
         unit=unit,
+        disable=not shown,
         mininterval=interval,
         maxinterval=60,
         dynamic_ncols=True,

@@ -36,14 +36,14 @@ def diagnose(
         precision: The mode to give advice for. By default 16-mixed.
         steps: By default 4.
         out: The folder to save in.
-        verbose: Print the findings.
+        verbose: Show progress, and print the findings.
         options: As for `harness.compare`.
     """
     named = {"model": model, "data": data, "precision": precision, "steps": steps, "out": out} | options
     try:
         given = as_options({key: value for key, value in named.items() if value is not None}, "diagnose")
         with isolate_rng(), silenced("lightning.pytorch", "lightning.fabric"), warnings.catch_warnings(action="ignore"):
-            findings = Examination(without(given, [CALLBACKS]), last(given, CALLBACKS)).carry_out()
+            findings = Examination(without(given, [CALLBACKS]), last(given, CALLBACKS)).carry_out(verbose)
     except InputError as error:
         raise InputError(naming_arguments(str(error))) from None
     if verbose:

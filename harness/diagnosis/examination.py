@@ -20,6 +20,7 @@ from harness.files import replacing, write_json, write_text
 from harness.numerics.survey import Survey
 from harness.optim.casting import find_kept
 from harness.precision.modes import MODES, Mode, find_mode, read_loss_scale
+from harness.progress import progress_bar
 from harness.report.histograms import histograms
 from harness.report.results import RESULTS, RESULTS_FORMAT, read_results
 from harness.run.run import Run
@@ -60,7 +61,7 @@ class Examination:
         run.execute(write=False)
         return run
 
-    def carry_out(self) -> dict[str, Any]:
+    def carry_out(self, verbose: bool = True) -> dict[str, Any]:
         """Saves the findings, and returns them."""
         run = self._run(survey := Survey(self.steps))
         findings, summary, self._module = survey.findings(self.scale), run.summary, run.module.cpu()
@@ -69,7 +70,11 @@ class Examination:
             self._run(reference := Trial(self.steps), Flags("32"))
             self._reference, self.steps = reference, reference.taken
             require(reference.taken, "The first step is not finite even in fp32. Check the data and the loss.")
-            modes = [self._try(self._plain(mode)) for mode in MODES if mode.half]
+            halves, modes = [mode for mode in MODES if mode.half], []
+            with progress_bar("Trying", len(halves), unit="mode", shown=verbose) as bar:
+                for mode in halves:
+                    modes.append(self._try(self._plain(mode)))
+                    bar.update()
             advised = self._advise(findings["advice"])
         flags = advised.describe()
         findings["advice"] |= {"precision": flags["precision"], "keep_fp32": flags["keep_fp32"]}

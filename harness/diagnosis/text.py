@@ -15,19 +15,23 @@ from harness.report.histograms import ROLES
 TABLE = "layers.txt"
 _ERRORS = ("loss_error", "gradient_error", "update_error")
 _MOST_LAYERS = 12
+_MUCH = 0.25
+_DRIFT = "Rounding grows from step to step, so a distant update is no fault in itself. `compare` shows any cost."
 
 
 def summary_text(findings: dict[str, Any]) -> str:
     """The verdict, the advice, each mode, and the layers that matter."""
     advice, modes = findings["advice"], findings["modes"]
-    tried = [[each["precision"], *_errors(each), _result(each)] for each in modes]
+    tried = [[each["precision"], *_errors(each), _result(each, modes)] for each in modes]
     if advice["trial"] not in modes and advice["precision"] != "32":
-        tried.append(["as advised", *_errors(advice["trial"]), _result(advice["trial"])])
+        tried.append(["as advised", *_errors(advice["trial"]), _result(advice["trial"], modes)])
     parts = [
         f"{findings['verdict']}\nTrain with: {_settings(advice)}",
         f"Distance from fp32 over {findings['batches']} real steps, from the same state and batches:",
         _table(["Mode", "Loss", "Gradients", "Update", "Result"], tried),
     ]
+    if any(each["precision"].endswith("mixed") and _drifts(each) for each in modes):
+        parts.append(_DRIFT)
     troubled = [layer for layer in findings["layers"] if layer["problems"]]
     lines = [f"{each['name']} ({each['type']}): {', '.join(each['problems'])}." for each in troubled[:_MOST_LAYERS]]
     lines += [f"And {len(troubled) - _MOST_LAYERS} more."] if len(troubled) > _MOST_LAYERS else []
@@ -68,11 +72,18 @@ def _errors(trial: dict[str, Any]) -> list[str]:
     return ["" if trial[name] is None else _share(trial[name]) + "%" for name in _ERRORS]
 
 
-def _result(trial: dict[str, Any]) -> str:
+def _result(trial: dict[str, Any], modes: list[dict[str, Any]]) -> str:
     if trial["problem"]:
         return trial["problem"]
-    rounds_updates = trial["precision"].endswith("true") and (trial["update_error"] or 0) > 0.25
+    # The mixed mode has the same arithmetic, so only an error well beyond its own is the weights' doing.
+    mixed = next(each for each in modes if each["precision"] == trial["precision"].partition("-")[0] + "-mixed")
+    usual = max(_MUCH, 2 * (mixed["update_error"] or 0))
+    rounds_updates = trial["precision"].endswith("true") and (trial["update_error"] or 0) > usual
     return "its weights round much of the update away" if rounds_updates else "follows fp32"
+
+
+def _drifts(trial: dict[str, Any]) -> bool:
+    return not trial["problem"] and (trial["update_error"] or 0) > _MUCH
 
 
 def _power(value: float) -> str:

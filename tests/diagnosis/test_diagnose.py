@@ -131,3 +131,25 @@ def test_distances_are_those_of_a_plain_loop():
         [loss_error, gradient_error, gradient_error], rel=0.05
     )
     assert found["verdict"] == "16-mixed follows fp32 on these steps."
+
+
+class Chaotic(tasks.Task):
+    def loss(self, x, y):
+        return (300 * self.net(x)).sin().mean() / 10 + super().loss(x, y)
+
+
+class TinySteps(tasks.Task):
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 1e-4)
+
+
+@pytest.mark.parametrize(("task", "blamed"), [(Chaotic, False), (TinySteps, True)])
+def test_half_weights_are_blamed_only_for_what_the_mixed_mode_does_not_lose_too(task, blamed, capsys):
+    L.seed_everything(0)
+    found = harness.diagnose(task(), accelerator="cpu")
+    (true,) = (each for each in found["modes"] if each["precision"] == "16-true")
+    assert not true["problem"] and true["update_error"] > 0.25
+    out, err = capsys.readouterr()
+    (row,) = (line for line in out.splitlines() if line.startswith("16-true"))
+    assert ("round much of the update away" in row) == blamed == ("Rounding grows" not in out)
+    assert "6/6" in err
