@@ -16,6 +16,7 @@ from harness.graphs.layout import use_channels_last
 from harness.graphs.obstacles import NotReplayable
 from harness.graphs.replayed_call import ReplayedCall
 from harness.graphs.settings import Settings
+from harness.graphs.views import split_off_views
 from harness.internals.autograd import backward_id, storage_id, version
 from harness.internals.pytorch import any_gradient_hooks
 
@@ -49,6 +50,7 @@ class Segment:
         wanted = [at for at, each in enumerate(inputs) if each.requires_grad]
         weights = [at for at in wanted if type(inputs[at]) is nn.Parameter]
         self._fewest_links = sorted(set(wanted) - set(weights[1:]))
+        self._take_views = split_off_views(graph)
         self._passed = reading.drop_passed_inputs(graph)
         self._wants_compiling = settings.compile()
         data = [at for at in narrowed if at not in self._state and not inputs[at].requires_grad]
@@ -70,7 +72,7 @@ class Segment:
         outputs = list(self._compute(inputs))
         for at, source in self._passed.items():
             outputs.insert(at, inputs[source])
-        return outputs
+        return self._take_views.forward(*outputs) if self._take_views else outputs
 
     def _compute(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         self.runs += 1
