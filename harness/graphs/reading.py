@@ -14,6 +14,8 @@ from harness.internals.dynamo import example, is_argument
 PRODUCTS = {"addmm", "linear", "matmul", "multi_head_attention_forward"}
 CONVOLUTIONS = {f"conv{kind}{dimensions}d" for kind in ("", "_transpose") for dimensions in (1, 2, 3)}
 _FROM_LISTS = {"tensor", "as_tensor", "new_tensor"}
+# They read a status from the device in order to raise, which the network may catch.
+_CHECKED = {"cholesky", "eig", "eigh", "eigvals", "eigvalsh", "inv", "inverse", "lu_factor", "pinv", "solve", "svd"}
 _RANDOM = (
     "rand",
     "bernoulli",
@@ -85,6 +87,8 @@ def check_replayable(graph: fx.Graph, inputs: list[Any], device: torch.device, t
         values = tree_leaves(example(node))
         sizes = [size for tensor in tensors_of(node) for size in tensor.shape]
         if any(isinstance(each, torch.SymInt | torch.SymFloat | torch.SymBool) for each in (*values, *sizes)):
+            raise NotReplayable(WAITS, source_of(node))
+        if name_of(node).removeprefix("linalg_") in _CHECKED:
             raise NotReplayable(WAITS, source_of(node))
         if _on_host(node, device):
             if not all(_on_host(source, device) for source in node.all_input_nodes if tensors_of(source)):
