@@ -1,5 +1,6 @@
 """Putting a traced call in front of each network in a module."""
 
+import inspect
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -19,13 +20,10 @@ _FEW_LAYERS = 3
 class Networks:
     """Until `close`, the module's networks and the given methods of it may be replayed, inside `replaying` only."""
 
-    def __init__(
-        self, module: nn.Module, methods: dict[str, Callable], settings: Settings, with_parts: bool = True
-    ) -> None:
+    def __init__(self, module: nn.Module, methods: list[str], settings: Settings, with_parts: bool = True) -> None:
         self.module, self.gate = module, Gate()
-        self._methods = [
-            TracedCall(name, module, name, method, settings, self.gate) for name, method in methods.items()
-        ]
+        self._methods = [TracedCall(name, module, name, _method(module, name), settings, self.gate) for name in methods]
+        self._on_instance = {name: vars(module).get(name) for name in methods}
         parts = dict(_networks(module, "")) if with_parts else {}
         self._parts = [
             TracedCall(name, part, CALL_SEAM, plain_call(part), settings, self.gate) for part, name in parts.items()
@@ -36,18 +34,22 @@ class Networks:
     @contextmanager
     def replaying(self, training: bool) -> Iterator[None]:
         # Methods are replaced for the step only, since a copy of the module would take them along.
-        undos = [
-            override(self.module, call.attribute, call)
+        # One that the user rebinds, before the step or in it, stays as they left it.
+        own = vars(self.module)
+        undos = {
+            call: override(self.module, call.attribute, call)
             for call in self._methods
-            if training or call.attribute == "forward"
-        ]
+            if (training or call.attribute == "forward")
+            and own.get(call.attribute) is self._on_instance[call.attribute]
+        }
         outer, self.gate.thread, self.gate.training = self.gate.thread, threading.get_ident(), training
         try:
             yield
         finally:
             self.gate.thread = outer
-            for undo in undos:
-                undo()
+            for call, undo in undos.items():
+                if own.get(call.attribute) is call:
+                    undo()
 
     def release(self) -> None:
         for call in self.calls:
@@ -68,6 +70,13 @@ class Networks:
 def holds_compiled(module: nn.Module) -> bool:
     """What the user compiled is left as it is, and so cannot be part of a trace."""
     return any(map(is_compiled, module.modules()))
+
+
+def _method(module: nn.Module, name: str) -> Callable:
+    """Looked up on every call, since the class may be patched."""
+    if name in vars(module) or not inspect.isfunction(inspect.getattr_static(module, name)):
+        return getattr(module, name)
+    return lambda *args, **kwargs: getattr(type(module), name)(module, *args, **kwargs)
 
 
 def _networks(module: nn.Module, path: str) -> Iterator[tuple[nn.Module, str]]:

@@ -52,7 +52,8 @@ def module_state(module: nn.Module) -> list[Any]:
     """Everything of its own that a stock layer's forward pass depends on, but its tensors' values."""
     tensors = [each for each in (*module._parameters.values(), *module._buffers.values()) if each is not None]
     facts = [(each.data_ptr(), each.requires_grad, has_gradient_hooks(each)) for each in tensors]
-    return [(type(module), has_hooks(module), *facts), *vars(module).values(), *module._modules.values()]
+    code = type(module), type(module).forward, has_hooks(module)
+    return [(*code, *facts), *vars(module).values(), *module._modules.values()]
 
 
 def is_mutating(operation: Any) -> bool:

@@ -1,7 +1,7 @@
 """Chooses what is replayed or compiled in a call of the Trainer, and keeps an account of it."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
@@ -112,15 +112,8 @@ class Replay(Scoped):
         assert settings.recorder is not None
         traced, copies = None, settings.copies if self.precision.mode.masters else None
         if compiling or self.precision.mode.masters:
-            name = Classifier.compiled_methods[0]
-            traced = self._own(
-                Networks(
-                    module,
-                    {name: getattr(module, name)},
-                    replace(settings, recorder=None, copies=copies),
-                    with_parts=False,
-                )
-            )
+            uncaptured = replace(settings, recorder=None, copies=copies)
+            traced = self._own(Networks(module, [Classifier.compiled_methods[0]], uncaptured, with_parts=False))
         self._whole = whole = WholeStep(
             trainer, self.precision, settings.recorder, traced, lambda error: self._on_trouble("the step", error)
         )
@@ -134,7 +127,7 @@ class Replay(Scoped):
         self.undo.callback(intercept_step(trainer, run))
 
     def _replay_networks(self, module: LightningModule, settings: Settings, compiling: bool) -> None:
-        methods: dict[str, Callable] = {}
+        names: list[str] = []
         self._logs = HeldLogs(module, while_tracing_only=True) if compiling else None
         if not holds_compiled(module):
             # With the loss, unless the step also does the optimizing.
@@ -145,8 +138,7 @@ class Replay(Scoped):
             )
             names = list(getattr(module, "compiled_methods", step))[:1] if compiling else []
             names += ["forward"] if is_overridden("forward", module) else []
-            methods = {name: getattr(module, name) for name in names}
-        self._networks = self._own(Networks(module, methods, settings))
+        self._networks = self._own(Networks(module, names, settings))
         self.undo.enter_context(self.precision.around_steps(self._replaying))
 
     def _own(self, networks: Networks) -> Networks:
