@@ -22,6 +22,9 @@ lightning_module._on_before_batch_transfer lightning_module._current_fx_name lig
 TORCH = """
 _foreach_copy_ _foreach_mul_ _amp_update_scale_ _amp_foreach_non_finite_check_and_unscale_ Tensor._values
 utils._python_dispatch.TorchDispatchMode _dynamo.config.recompile_limit
+_dynamo.variables.builder.VariableBuilder._wrap _dynamo.variables.functions.WrapperUserFunctionVariable.self_args
+_dynamo.variables.misc.RandomVariable _dynamo.variables.misc.LoggingLoggerVariable.call_method
+_dynamo.variables.misc.PythonModuleVariable.call_obj_hasattr _dynamo.output_graph.OutputGraph.install_global_by_id
 """
 
 

@@ -120,7 +120,7 @@ class TracedCall:
         self._building, self._ran = kind, False
         kind.misses, kind.first_call = 0, self._calls[self.gate.training] + 1
         try:
-            return self._traces.trace(*args, **kwargs)
+            return self._traces.trace(args, kwargs, self.settings.compile())
         except Exception as error:
             if self._ran:  # then it is the network's own, and part of the call has happened
                 raise

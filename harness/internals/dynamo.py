@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch import fx, nn
 
+from harness.internals.blind_spots import Assumptions
+
 MISS = object()
 _NUMBERS = itertools.count()
 _EXACT: dict[str, Any] = {
@@ -46,11 +48,17 @@ class Traces:
         from torch import _dynamo  # slow to import
 
         self._call = _entry_point(function)
-        self.run = _dynamo.run(self._call)
+        self._run, self._assumptions = _dynamo.run(self._call), Assumptions()
         self._compiled = torch.compile(self._call, backend=backend, fullgraph=True, dynamic=False)
 
-    def trace(self, *args: Any, **kwargs: Any) -> Any:
-        with torch._dynamo.config.patch(**_EXACT, **_UNLIMITED), _dynamo_quiet():
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        if not self._assumptions.hold():
+            self.forget()
+        return self._run(*args, **kwargs)
+
+    def trace(self, args: tuple, kwargs: dict[str, Any], compiling: bool) -> Any:
+        exact = torch._dynamo.config.patch(**_EXACT, **_UNLIMITED)
+        with exact, _dynamo_quiet(), self._assumptions.gathering(compiling):
             return self._compiled(*args, **kwargs)
 
     def changing_line(self) -> str | None:
@@ -65,6 +73,7 @@ class Traces:
 
     def forget(self) -> None:
         torch._dynamo.reset_code(self._call.__code__)
+        self._assumptions = Assumptions()
 
 
 @contextmanager

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import harness
-from tests.graphs import habits
+from tests.graphs import blind_spots, habits
 from tests.helpers import fitted, flat, relative_error
 
 
@@ -20,11 +20,24 @@ def assert_alike(ours, reference, tolerance):
     assert counts[0] == counts[1]
 
 
-@pytest.mark.parametrize("habit", habits.HABITS)
+@pytest.mark.parametrize("habit", habits.HABITS + blind_spots.HABITS)
 def test_a_habit_gives_stock_lightnings_result(graphs, habit):
     ours = train(harness.Trainer, habit, graphs)
     assert_alike(ours, train(L.Trainer, habit, graphs), 2e-5)
     assert bool(ours.trainer.summary["replay"]["training"]) == habit.replayed, ours.trainer.summary["replay"]
+
+
+@pytest.mark.parametrize(
+    ("habit", "parts"),
+    [
+        (blind_spots.WarnsOnce, ["net"]),
+        (blind_spots.CachesADraw, ["net"]),
+        (blind_spots.RebindsItsForward, ["forward", "net"]),
+        (blind_spots.KeepsABoundedQueue, ["net.blocks.0", "net.blocks.1"]),
+    ],
+)
+def test_a_blind_spot_costs_only_the_replay_that_it_must(graphs, habit, parts):
+    assert train(harness.Trainer, habit, graphs).trainer.summary["replay"]["training"] == parts
 
 
 ON_WORKING_COPIES = """

@@ -1,0 +1,135 @@
+"""Where TorchDynamo's trace would silently differ from Python. Each such thing is refused, or gets a guard of ours."""
+
+import os
+import site
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NoReturn
+
+import torch
+
+from harness.internals.patching import replace_in_class, undo_all
+
+_IMMUTABLE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
+_LIBRARIES = {*map(Path, site.getsitepackages()), Path(torch.__file__).parents[1], Path(__file__).parents[1]}
+
+
+class Assumptions:
+    """What traces rely on that Dynamo does not guard: methods, caches, missing globals and the environment."""
+
+    def __init__(self) -> None:
+        self._classes: dict[type, Any] = {}  # each with a live view of its attributes
+        self._attributes: list[int] = []
+        self._methods: list[tuple] = []
+        self._cached: list[tuple[Any, int, Callable[[], Any], Any]] = []
+        self._missing: set[tuple[ModuleType, str]] = set()
+        self._environment: dict[str, str] | None = None
+
+    def hold(self) -> bool:
+        attributes = list(map(id, chain.from_iterable(self._classes.values())))
+        if attributes != self._attributes:
+            self._attributes = attributes
+            if self._current_methods() != self._methods:
+                return False
+        # An emptied cache is not asked, as that would fill it ahead of the network.
+        if not all(cache.cache_info().currsize >= size and ask() is kept for cache, size, ask, kept in self._cached):
+            return False
+        if any(name in vars(module) for module, name in self._missing):
+            return False
+        return self._environment is None or self._environment == vars(os.environ)["_data"]
+
+    def _current_methods(self) -> list[tuple]:
+        attributes = ((kind, *pair) for kind in self._classes for pair in vars(kind).items())
+        return [each for each in attributes if callable(each[2]) or hasattr(each[2], "__get__")]
+
+    @contextmanager
+    def gathering(self, compiling: bool) -> Iterator[None]:
+        """Around a trace, which is for the compiler or else only for a replay."""
+        from torch._dynamo.variables import TorchInGraphFunctionVariable as TorchFunction
+        from torch._dynamo.variables import builder, functions, misc  # slow to import
+
+        undo = undo_all(
+            _wrap_method(builder.VariableBuilder, "_wrap", self._read),
+            _wrap_method(functions.WrapperUserFunctionVariable, "call_function", self._call_wrapped),
+            _wrap_method(misc.PythonModuleVariable, "call_obj_hasattr", self._look_in_module),
+            _wrap_method(misc.LoggingLoggerVariable, "call_method", _log_once),
+            _wrap_method(misc.RandomVariable, "__init__", lambda *_, **__: _refuse("random")),
+            *([] if compiling else [_wrap_method(TorchFunction, "call_function", _deny_compiling)]),
+        )
+        try:
+            yield
+        finally:
+            undo()
+            self._methods = self._current_methods()
+
+    def _read(self, method: Callable[..., Any], builder: Any, value: Any) -> Any:
+        if isinstance(value, deque) and value.maxlen is not None:  # Dynamo would let it grow
+            _refuse("it reads a deque with a maxlen")
+        if value is os.environ or value is os.getenv:
+            self._environment = dict(vars(os.environ)["_data"])
+        variable = method(builder, value)
+        if not variable.is_tensor():
+            for kind in (value if isinstance(value, type) else type(value)).__mro__:
+                if not kind.__flags__ & _IMMUTABLE:
+                    self._classes.setdefault(kind, vars(kind).values())
+        return variable
+
+    def _look_in_module(self, method: Callable[..., Any], variable: Any, tx: Any, name: str) -> Any:
+        if not hasattr(variable.value, name):
+            self._missing.add((variable.value, name))
+        return method(variable, tx, name)
+
+    def _call_wrapped(self, method: Callable[..., Any], variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        """Gives what a functools cache holds, where Dynamo would compute it anew on every call."""
+        from torch._dynamo.source import GlobalSource
+        from torch._dynamo.variables import VariableTracker
+
+        cache = variable.wrapper_obj
+        if not hasattr(cache, "cache_info") or str(cache.__module__).partition(".")[0] == "torch":
+            return method(variable, tx, args, kwargs)
+        ask = _with_constants(cache, [*variable.self_args(), *args], kwargs)
+        if not (size := cache.cache_info().currsize):
+            _refuse("it fills a functools cache")
+        self._cached.append((cache, size, ask, kept := ask()))
+        return VariableTracker.build(tx, kept, GlobalSource(tx.output.install_global_by_id("cached", kept)))
+
+
+def _deny_compiling(method: Callable[..., Any], variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    """The user's code takes its eager branch. Libraries ask in order to choose an equal path that can be traced."""
+    from torch._dynamo.variables import ConstantVariable
+
+    asks = getattr(variable.value, "__name__", None) in ("is_compiling", "is_dynamo_compiling")
+    if asks and _LIBRARIES.isdisjoint(Path(tx.f_code.co_filename).parents):
+        return ConstantVariable.create(False)
+    return method(variable, tx, args, kwargs)
+
+
+def _log_once(method: Callable[..., Any], variable: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
+    """A cached method, such as transformers' `warning_once`, does nothing on later calls, so it need not be traced."""
+    from torch._dynamo.variables import ConstantVariable
+
+    log = getattr(variable.value, name)
+    if not hasattr(log, "cache_info"):
+        return method(variable, tx, name, args, kwargs)
+    return ConstantVariable.create(_with_constants(log, args, kwargs)())
+
+
+def _with_constants(function: Callable[..., Any], args: Any, kwargs: Any) -> Callable[[], Any]:
+    named = {name: each.guard_as_python_constant() for name, each in kwargs.items()}
+    return partial(function, *(each.guard_as_python_constant() for each in args), **named)
+
+
+def _wrap_method(kind: type, name: str, wrapper: Callable[..., Any]) -> Callable[[], object]:
+    method = getattr(kind, name)
+    return replace_in_class(kind, name, lambda *args, **kwargs: wrapper(method, *args, **kwargs))
+
+
+def _refuse(reason: str) -> NoReturn:
+    from torch._dynamo.exc import Unsupported
+
+    raise Unsupported(reason)
