@@ -2,7 +2,7 @@
 
 import re
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from harness.config.options import Options
@@ -51,7 +51,8 @@ def _run_cells(plan: Plan, study: Study, folder: Path, fingerprints: dict[str, s
             for cell in cells:
                 about = [Path(cell.model).name, cell.label, *[varied_text(cell.varied)] * bool(cell.varied)]
                 bar.set_postfix_str(" ".join(about), refresh=sys.stderr.isatty())
-                result = isolated("measure", (plan, cell, folder / "runs" / cell_path(plan, cell)), bar.set_postfix_str)
+                work = (_with_same_metric(plan, study, cell), cell, folder / "runs" / cell_path(plan, cell))
+                result = isolated("measure", work, bar.set_postfix_str)
                 expected = fingerprints[cell.data_key]
                 require(
                     result.setdefault("data", {}).setdefault("fingerprint", expected) == expected,
@@ -61,6 +62,12 @@ def _run_cells(plan: Plan, study: Study, folder: Path, fingerprints: dict[str, s
                 save_study(folder, study)
                 bar.update()
         bar.set_postfix_str("", refresh=False)
+
+
+def _with_same_metric(plan: Plan, study: Study, cell: Cell) -> Plan:
+    """A model's later cells measure what its first did, even if they would choose another metric by themselves."""
+    measured = [each["metric"] for each in study["cells"] if "metric" in each and each["cell"]["model"] == cell.model]
+    return replace(plan, settings=plan.settings | {"metric": measured[0]}) if measured else plan
 
 
 def cell_path(plan: Plan, cell: Cell) -> Path:

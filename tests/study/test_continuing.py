@@ -38,6 +38,19 @@ def test_changed_images_are_refused_under_out_and_otherwise_start_a_new_study(ca
     assert saved() == before and len(saved("lightning_logs/compare_1")["cells"]) == 2
 
 
+def test_a_continued_study_keeps_the_metric_that_it_began_with():
+    line = f"compare --model {SUBJECTS}:Tiny --data.image_size 8 --data.samples 100 --batch_size 16"
+    line += " --precision 32 --steps 2 --out old"
+    assert cli(f"{line} --repeats 1") == 0
+    study = saved("old")
+    assert study["cells"][0]["metric"] == "test/acc"
+    study["cells"][0]["metric"] = "test/loss"  # as a release that did not know the accuracy's name would choose
+    save_study(Path("old"), study)
+    assert cli(f"{line} --repeats 2") == 0
+    added = saved("old")["cells"][1]
+    assert (added["metric"], added["figures"]["metric"]) == ("test/loss", added["figures"]["test_loss"])
+
+
 def test_the_users_own_samples_are_fingerprinted_through_their_augmentation():
     class Noisy(TensorDataset):
         def __getitem__(self, index):
