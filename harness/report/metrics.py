@@ -26,7 +26,8 @@ def quantity_of(tag: str) -> str:
 
 
 def is_accuracy(tag: str) -> bool:
-    return "acc" in tag.lower() or quantity_of(tag) in (*_ACCURACIES, "top5")
+    named = any(re.search(r"acc(uracy)?\d*$", word) for word in words_of(tag))
+    return named or quantity_of(tag) in (*_ACCURACIES, "top5")
 
 
 def is_own(tag: str) -> bool:
@@ -36,9 +37,11 @@ def is_own(tag: str) -> bool:
 
 def usual_metric(tags: Collection[str]) -> str | None:
     """An accuracy, or else another well-known score, or else the loss; of the test set before the validation set."""
+    accuracies = {quantity_of(tag) for tag in tags if stage_of(tag) and is_accuracy(tag) and goal_of(tag) == "max"}
+    only_accuracy = accuracies if len(accuracies) == 1 else ()  # such as val/token_acc
     candidates = [tag for tag in ("test/acc", "val/acc") if tag in tags] + [
         tag
-        for quantities in (_ACCURACIES, _SCORES, ("loss",))
+        for quantities in (_ACCURACIES, _SCORES, only_accuracy, ("loss",))
         for stage in ("test", "val")
         for quantity in quantities
         for tag in tags
