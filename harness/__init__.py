@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from harness.trainer import Trainer
 
 __all__ = ["Classifier", "FusedAdam", "ManualModule", "MasterWeights", "Trainer", "compare", "diagnose"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _HOMES = {
     "Classifier": "harness.modules.classifier",
