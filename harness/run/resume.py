@@ -74,6 +74,7 @@ def find_origin(command: str, options: Options) -> tuple[Origin, Options]:
     path = Path(given).expanduser() if given else None
     document, seen = {}, folder and revision(folder)
     if folder is not None:
+        require(folder.exists(), f"{folder} does not exist. Give --resume the folder that fit named.")
         require((folder / CONFIG).is_file(), f"{folder} is not a run folder. Give one like lightning_logs/version_0.")
         document = read_yaml(folder / CONFIG)
         path = folder / LAST_CHECKPOINT if command == "fit" else kept_checkpoint(folder, document)

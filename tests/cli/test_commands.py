@@ -226,6 +226,7 @@ def test_later_options_win_and_a_saved_config_asks_for_the_same_run(capsys):
         ("fit --trainer.callbacks Nope", "there is no class 'Nope'"),
         (f"fit {TINY} --trainer.callbacks ModelCheckpoint --trainer.callbacks.mode up", "^Error: `mode` can be min"),
         ("fit --resume empty", "not a run folder"),
+        ("fit --resume lightning_logs/version_0", "does not exist"),
         ("bench --kind trian", "Did you mean 'train'"),
         ("compare --repeats 0", "at least 1"),
         ("compare --metric val/thing", "--goal max or --goal min"),
