@@ -33,13 +33,20 @@ def write_report(folder: Path, studies: list[Study], runs: Sequence[RunRecord] =
     by_subject: dict[tuple[str, str, str, str], list[Group]] = defaultdict(list)
     for group in groups:
         by_subject[group.study["command"], group.subject, group.metric, group.noun].append(group)
+    # Studies whose titles are alike get numbers, which lead to their commands at the foot.
+    alike = len({group.title for group in groups}) < len(groups)
+    numbers = {id(study): f"Study {at}" if alike else "" for at, study in enumerate(ordered, 1)}
+
+    def title_of(group: Group) -> str:
+        return ": ".join(filter(None, (numbers[id(group.study)], group.title)))
+
     nouns = {group.noun for group in groups}
     sections = [
         {
             "title": f"{'Training' if command == 'compare' else 'One step of'} {subject}"
             + f", by {noun}" * (len(nouns) > 1),
             "plots": _encoded(plots_of(members)),
-            "tables": [(group.title, table_of(group)) for group in members],
+            "tables": [(title_of(group), table_of(group)) for group in members],
         }
         for (command, subject, _, noun), members in by_subject.items()
     ]
@@ -49,7 +56,7 @@ def write_report(folder: Path, studies: list[Study], runs: Sequence[RunRecord] =
     templates = Environment(loader=PackageLoader("harness.report", "."), autoescape=True, undefined=StrictUndefined)
     page = templates.get_template(PAGE).render(
         title=f"Which {min(nouns, default='precision')} should I use?" if studies else "Runs side by side",
-        verdicts=[(group.title, judge(group)) for group in groups],
+        verdicts=[(title_of(group), judge(group)) for group in groups],
         sections=sections,
         modes=[mode for mode in MODES if mode.name in used],
         commands={study["command"] for study in studies},
@@ -58,7 +65,7 @@ def write_report(folder: Path, studies: list[Study], runs: Sequence[RunRecord] =
             for each in ordered
             if each["command"] == "compare"
         },
-        setups=[setup_of(study) for study in ordered],
+        setups=[setup_of(study, numbers[id(study)] or "Study") for study in ordered],
         unfinished=sum(study["planned"] - len(study["cells"]) for study in studies),
     )
     write_text(folder / PAGE, page)

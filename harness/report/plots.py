@@ -129,6 +129,9 @@ def _curves(curves: list[tuple[Group, str]], groups: list[Group]) -> Figure:
         for row in group.rows:
             found = (each.get("validation", {}).get(tag) if tag else each.get("curve") for each in row.finished)
             _band(axes, [dict(curve) for curve in found if curve], 100 if in_percent else 1, _colour(row, groups))
+        lowest, highest = axes.dataLim.intervaly
+        if "loss" in (tag or "loss") and 0 < lowest < highest / 1000:  # one spike would flatten the rest
+            axes.set_yscale("log")
         title = shortened(tag, 36) + " (%)" * in_percent or "Training loss"
         place = _place(group, groups).replace("\n", ", ") if len(groups) > 1 else ""
         axes.set(title=f"{title}\n{shortened(place, 40)}".strip(), xlabel="Batches")

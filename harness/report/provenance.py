@@ -40,7 +40,7 @@ def _data(study: Study) -> str:
     return "; ".join(f"{text} samples" for text in dict.fromkeys(texts))
 
 
-def setup_of(study: Study) -> dict[str, Any]:
+def setup_of(study: Study, title: str) -> dict[str, Any]:
     machine = study["machine"]
     environments = [result["environment"] for result in study["cells"] if "environment" in result]
 
@@ -48,7 +48,7 @@ def setup_of(study: Study) -> dict[str, Any]:
         return "on" if values and all(values) else "on in some runs" if any(values) else "off"
 
     setup = {
-        "Study": f"{study['command']}, started {study['started'][:10]}",
+        title: f"{study['command']}, started {study['started'][:10]}",
         "Command": _command(study),
         "Options": ", ".join(f"{key} = {value}" for key, value in dict(study["settings"]["options"]).items()),
         "Data": _data(study),

@@ -12,6 +12,7 @@ from harness.errors import InputError
 from harness.report import plots
 from harness.report.analysis import groups_of
 from harness.report.metrics import goal_of, usual_metric
+from harness.report.page import write_report
 from harness.report.results import read_results
 from harness.report.verdict import judge
 from tests.helpers import cli
@@ -110,6 +111,22 @@ def test_any_number_of_modes_and_long_names_get_colours_and_a_whole_legend(monke
     (legend,) = figure.legends
     assert len({patch.get_facecolor() for patch in legend.get_patches()}) == 10
     assert all(figure.bbox.contains(*corner) for corner in legend.get_window_extent().corners())
+
+
+@pytest.mark.parametrize(("peak", "scale"), [(3.0, "linear"), (2e5, "log")])
+def test_a_spike_in_one_loss_curve_does_not_flatten_the_others(monkeypatch, peak, scale):
+    study = results(half=(5, 0, 1))
+    for result in study["cells"]:
+        result["curve"] = [[1, 2.0], [2, peak if result["cell"]["label"] == "half" else 1.5], [3, 1.0]]
+    monkeypatch.setattr(plots, "png", lambda figure: figure)
+    *_, (_, figure) = plots.plots_of(groups_of(study))
+    assert figure.axes[0].get_yscale() == scale
+
+
+def test_studies_of_one_model_on_one_device_can_be_told_apart():
+    write_report(Path(), [results(half=(5, 0, 1)), results(half=(4, 0, 1))])
+    page = Path("report.html").read_text()
+    assert [page.count(f"Study {number}: net, batch 8") for number in (1, 2)] == [2, 2] and ">Study 2<" in page
 
 
 def damaged(value):
