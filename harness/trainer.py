@@ -1,5 +1,6 @@
 """`harness.Trainer`: typed arguments to plugins."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
@@ -108,6 +109,8 @@ class Trainer(pl.Trainer):
         else:
             mode = find_mode(32 if precision is None else precision)
             require(mode.name != "64" or not keep_fp32, f"keep_fp32 cannot apply to {setting('precision', '64')}.")
+            # Lightning's summary then counts 32 bits a weight, which is right.
+            warnings.filterwarnings("ignore", r"Precision \S+-master is not supported by the model summary")
             scale = None if loss_scale is None else read_loss_scale(loss_scale)
             self._precision = ModePrecision(mode, scale, as_list(keep_fp32), self._switches.applied)
             self._replay = Replay(self._precision, cuda_graph, compile, channels_last is None, may_autotune)
