@@ -157,6 +157,7 @@ class Trainer(pl.Trainer):
             "skipped_steps": rule.counters.read().skipped_steps if rule else 0,
             "metrics": self._record.metrics | memory,
             "train_seconds": self._record.train_seconds,
+            "timed_from_step": self._record.first_step,
             "timing": timing,
             "bottleneck": bottleneck.bottleneck(timing, environment),
             "environment": environment,

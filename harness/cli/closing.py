@@ -30,6 +30,8 @@ def closing_rows(summary: dict[str, Any], folder: Path, predictions: Path | None
     yield "Ran in", ", ".join([f"{summary['precision']} on {device}", *summary["optimizers"], *speedups])
     if summary["command"] == "fit":
         took = f" in {summary['train_seconds']:,.1f} s" if summary["train_seconds"] else ""
+        if took and (first := summary["timed_from_step"]):
+            took = f" (the last {summary['steps'] - first:,}{took})"
         early = "; stopped early" if summary["stopped_early"] else ""
         yield "Steps", f"{summary['steps']:,}{took}, of which {summary['skipped_steps']:,} skipped for overflow{early}"
     if weights := _weights(summary, folder):

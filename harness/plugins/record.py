@@ -21,9 +21,10 @@ class Record(Callback):
     def __init__(self) -> None:
         self.metrics: dict[str, float] = {}
         self.train_seconds: float | None = None
+        self.first_step = 0
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._began = time.perf_counter()
+        self._began, self.first_step = time.perf_counter(), trainer.global_step
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if pl_module.device.type == "cuda":

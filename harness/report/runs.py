@@ -22,6 +22,7 @@ _OUTCOME = {
     "steps?": int,
     "skipped_steps?": int,
     "train_seconds?": Maybe(float),
+    "timed_from_step?": int,
     "metrics?": _NUMBERS,
     "timing?": _NUMBERS,
     "data?": {"samples?": {"*": int}, "fingerprint?": Maybe(str)},
@@ -71,6 +72,9 @@ def _flattened(config: dict[Any, Any], prefix: str = "") -> dict[str, str]:
 
 
 def _text(value: Any) -> str:
+    """300 and 300.0 are one setting."""
+    if isinstance(value, float):
+        return str(value).removesuffix(".0")
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 

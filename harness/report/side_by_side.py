@@ -49,9 +49,8 @@ def _figures(run: RunRecord) -> dict[str, Any]:
         "Steps": summary.get("steps"),
         "Skipped steps": summary.get("skipped_steps"),
     }
-    figures |= {tag: metrics[tag] for tag in sorted(filter(is_own, metrics))} | {
-        "Train s": summary.get("train_seconds")
-    }
+    figures |= {tag: metrics[tag] for tag in sorted(filter(is_own, metrics))}
+    figures |= {"Train s": summary.get("train_seconds"), "Timed from step": summary.get("timed_from_step") or None}
     figures |= {title: summary.get("timing", {}).get(key) for key, title in _TIMINGS.items()}
     return figures | {title: metrics.get(tag) for tag, title in _MEMORY.items()}
 

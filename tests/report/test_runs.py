@@ -39,6 +39,16 @@ def test_runs_are_set_side_by_side_by_the_settings_that_differ(capsys):
     assert re.search("Status +finished +unfinished", out)
 
 
+def test_a_resumed_run_has_the_same_settings_and_says_which_steps_were_timed(capsys):
+    run(f"fit {TINY} --trainer.max_steps 5")
+    run(f"fit {TINY} --trainer.max_steps 2")
+    assert cli("fit --resume lightning_logs/version_1 --trainer.max_steps 5") == 0
+    assert "5 (the last 3 in " in capsys.readouterr().out
+    assert cli("report lightning_logs") == 0
+    _, _, *lines = (line.split() for line in capsys.readouterr().out.strip().splitlines())
+    assert lines[0][0] == "Status" and ["Timed", "from", "step", "2"] in lines
+
+
 def test_a_folder_gives_its_runs_at_any_depth_and_its_studies_without_their_own_runs():
     stored = ROOT / "tests/stored/format_1"
     for place in ("logs/a", "logs/sweep/b", "logs/compare_0/runs/c"):
