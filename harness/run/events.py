@@ -22,6 +22,12 @@ _MOST_UNWRITTEN_BYTES = 2**26
 _NUMBERS = itertools.count()
 
 
+def _next_stamp(folder: Path) -> int:
+    """TensorBoard reads files by name, so a new one must sort last: within a second, and whatever this host's clock."""
+    stamps = (path.name.split(".")[3] for path in folder.glob(EVENT_FILES))
+    return max([int(time.time()), *(int(stamp) + 1 for stamp in stamps if stamp.isdecimal())])
+
+
 class EventFile:
     """It stays open, and so follows a folder that is renamed.
 
@@ -30,7 +36,7 @@ class EventFile:
     """
 
     def __init__(self, folder: Path, resume_step: int | None) -> None:
-        unique = f"{int(time.time()):010d}.{socket.gethostname()}.{os.getpid()}.{next(_NUMBERS):04d}"
+        unique = f"{_next_stamp(folder):010d}.{socket.gethostname()}.{os.getpid()}.{next(_NUMBERS):04d}"
         self.path = folder / EVENT_FILES.replace("*", unique)
         self._events = deque([Event(wall_time=time.time(), file_version="brain.Event:2")])
         if resume_step is not None:

@@ -47,6 +47,14 @@ def test_n_steps_then_m_more_equal_n_plus_m(case, resident_mib):
     assert summary()["metrics"]["val/loss"] == whole.summary["metrics"]["val/loss"]
 
 
+def test_curves_stay_in_order_after_a_resume_on_a_host_whose_clock_is_behind():
+    run(f"fit {TINY} --trainer.log_every_n_steps 1 --trainer.max_steps 2")
+    (first,) = Path(RUN).rglob("events*")
+    first.rename(first.with_name("events.out.tfevents.9000000000.zebra.1.0"))
+    assert cli(f"fit --resume {RUN} --trainer.max_steps 4") == 0
+    assert [step for step, _ in curve("train/loss")] == [0, 1, 2, 3]
+
+
 @pytest.mark.parametrize(("name", "status", "step"), [("SIGTERM", 143, 1), ("SIGINT", 130, 3), ("SIGTERM", 143, 6)])
 def test_a_signal_finishes_the_step_saves_and_resumes_exactly(name, status, step, capsys):
     """Step 3 ends an epoch."""
