@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain
+from operator import is_
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
@@ -24,15 +25,16 @@ class Assumptions:
 
     def __init__(self) -> None:
         self._classes: dict[type, Any] = {}  # each with a live view of its attributes
-        self._attributes: list[int] = []
+        self._attributes: list[Any] = []
         self._methods: list[tuple] = []
         self._cached: list[tuple[Any, int, Callable[[], Any], Any]] = []
         self._missing: set[tuple[ModuleType, str]] = set()
         self._environment: dict[str, str] | None = None
 
     def hold(self) -> bool:
-        attributes = list(map(id, chain.from_iterable(self._classes.values())))
-        if attributes != self._attributes:
+        attributes = list(chain.from_iterable(self._classes.values()))
+        # Not by `id`, each call of which runs the audit hooks that libraries install.
+        if len(attributes) != len(self._attributes) or not all(map(is_, attributes, self._attributes)):
             self._attributes = attributes
             if self._current_methods() != self._methods:
                 return False
