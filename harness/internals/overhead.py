@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.profilers import PassThroughProfiler
-from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.connectors.logger_connector import _LoggerConnector, result
 from torch import Tensor
 
@@ -62,11 +61,6 @@ def trim_loop(trainer: Trainer, own_callbacks: Iterable[Callback]) -> Undo:
 
     undos.append(replace_in_class(result._ResultMetric, "to", move_if_elsewhere))
     return undo_all(*undos, override(loop, "_build_kwargs", build_kwargs))
-
-
-def keep_gradients_in_buckets(strategy: DDPStrategy) -> Undo:
-    """Saves DDP a copy, and a launch, for each parameter. A choice of the user's stands."""
-    return override(strategy, "_ddp_kwargs", {"gradient_as_bucket_view": True} | strategy._ddp_kwargs)
 
 
 def skip_batch_transfer(trainer: Trainer) -> Undo:

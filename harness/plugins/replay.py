@@ -19,7 +19,8 @@ from harness.graphs.networks import Networks, holds_compiled
 from harness.graphs.obstacles import explain
 from harness.graphs.settings import Settings
 from harness.graphs.steady import SteadyWork
-from harness.internals.overhead import keep_gradients_in_buckets, skip_batch_transfer
+from harness.internals.ddp import keep_gradients_in_buckets
+from harness.internals.overhead import skip_batch_transfer
 from harness.internals.trainer import Step, compiled_by_user, intercept_step
 from harness.modules.classifier import Classifier
 from harness.modules.manual import ManualModule
