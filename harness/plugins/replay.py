@@ -19,7 +19,7 @@ from harness.graphs.networks import Networks, holds_compiled
 from harness.graphs.obstacles import explain
 from harness.graphs.settings import Settings
 from harness.graphs.steady import SteadyWork
-from harness.internals.ddp import keep_gradients_in_buckets
+from harness.internals.ddp import keep_gradients_in_buckets, wrap_in_quick_ddp
 from harness.internals.overhead import skip_batch_transfer
 from harness.internals.trainer import Step, compiled_by_user, intercept_step
 from harness.modules.classifier import Classifier
@@ -58,8 +58,10 @@ class Replay(Scoped):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         strategy = trainer.strategy
-        on_graphs = self.cuda_graph is not False and strategy.root_device.type == "cuda"
-        if stage == "fit" and on_graphs and isinstance(strategy, DDPStrategy):
+        if stage != "fit" or self.cuda_graph is False or not isinstance(strategy, DDPStrategy):
+            return
+        self.undo.callback(wrap_in_quick_ddp(strategy))
+        if strategy.root_device.type == "cuda":
             self.undo.enter_context(warnings.catch_warnings())
             warnings.filterwarnings("ignore", "Grad strides do not match")  # of 1×1 kernels, during the warm-up
             if not Observers.of(trainer).read_gradients:

@@ -107,4 +107,5 @@ def test_two_processes_replay_and_match_one_at_twice_the_batch(device, precision
         weights, replay = torch.load(f"rank{rank}.pt")
         moves = (flat(each) - flat(one.start) for each in (weights, one.state_dict()))
         assert relative_error(*moves) < (1e-5 if precision == "32" else 1e-2)
+        assert all(torch.equal(weights[name].cpu(), buffer) for name, buffer in one.named_buffers())
         assert "net" in replay["training"] and bool(replay["held_back"]) == (rank == 1)

@@ -19,6 +19,9 @@ class Network(nn.Sequential):
 
     def __init__(self):
         super().__init__(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 2))
+        buffers = torch.arange(3.0), torch.tensor(4), torch.zeros(0, 3), torch.arange(4.0).view(2, 2).T, torch.arange(2)
+        for number, buffer in enumerate(buffers):
+            self.register_buffer(f"broadcast{number}", buffer)
 
     def forward(self, x):
         return super().forward(x if not self.waits or x.sum() < 1e9 else 0)
@@ -29,6 +32,8 @@ class Halved(habits.Plain):
 
     def change(self):
         self.net.waits = self.global_rank == 1
+        for buffer in self.net.buffers():  # DDP must undo this
+            buffer += self.global_rank
 
     def train_dataloader(self):
         shares = [
