@@ -51,8 +51,13 @@ class GpuMemory(Callback):
             return
         kind = (training, leading_shape(batch))
         if kind not in self._seen and len(self._seen) < _SHAPES_REMEMBERED:
-            self._note_peaks()
             self._seen.add(kind)
+            self.leave_out_batch()
+
+    def leave_out_batch(self) -> None:
+        """The rest of the running batch autotunes, so it stays out of the peaks."""
+        if self._card is not None and not self._warming_up:
+            self._note_peaks()
             self._warming_up = True
 
     def _end(self) -> None:

@@ -11,7 +11,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from harness.callbacks import StepTimer
+from harness.callbacks import GpuMemory, StepTimer
 from harness.data.loader import ImageLoader
 from harness.errors import InputError, setting
 from harness.graphs import recorder
@@ -165,6 +165,9 @@ class Replay(Scoped):
     def _before_warm_up(self) -> None:
         self._autotune()
         self._leave_out_of_timings()
+        for callback in self._trainer.callbacks if self._settings.compile() else ():  # type: ignore[attr-defined]
+            if isinstance(callback, GpuMemory):
+                callback.leave_out_batch()  # Inductor autotunes too
 
     def _leave_out_of_timings(self) -> None:
         for callback in self._trainer.callbacks if self._trainer.training else ():  # type: ignore[attr-defined]

@@ -198,14 +198,19 @@ def test_the_timer_agrees_with_a_synchronised_clock(graphed):
 
 
 @pytest.mark.gpu
-def test_peaks_leave_out_the_first_batch_and_keep_later_ones():
+def test_peaks_leave_out_batches_that_autotune_and_keep_later_ones():
+    memory = GpuMemory()
+
     class Hungry(subjects.Regression):
         def training_step(self, batch, batch_idx):
-            torch.empty({0: 2000, 7: 500}.get(self.global_step, 1) * 2**20, dtype=torch.uint8, device=self.device)
+            if self.global_step == 8:
+                memory.leave_out_batch()
+            mib = {0: 2000, 7: 500, 8: 2000}.get(self.global_step, 1)
+            torch.empty(mib * 2**20, dtype=torch.uint8, device=self.device)
             return super().training_step(batch, batch_idx)
 
     before = torch.cuda.memory_allocated() / 2**20
-    peaks = fit(Hungry(), GpuMemory(), "cuda")["memory/allocated_peak_mib"]
+    peaks = fit(Hungry(), memory, "cuda")["memory/allocated_peak_mib"]
     assert peaks[4] < before + 200 and 500 < peaks[9] <= peaks[19] < before + 700
 
 
