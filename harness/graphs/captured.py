@@ -83,14 +83,14 @@ class Roles:
     Attributes:
         in_place: Read where they are. The rest are copied in before each replay.
         stand_ins: Replaced by their working copies.
-        narrowed: Copied in as half precision, which is all that the graph wants of them.
+        narrowed: Copied in as half precision in this layout, which is all that the graph wants of them.
         state: Outlive the call, and may be written without a sign, as BatchNorm's statistics are.
         written: Of those, the ones whose values from before the call a recomputation needs.
     """
 
     in_place: list[int]
     stand_ins: list[int]
-    narrowed: list[int]
+    narrowed: dict[int, torch.memory_format]
     state: list[int]
     written: list[int]
 
@@ -115,7 +115,11 @@ class Captured:
         recording = torch.is_grad_enabled()
         with torch.inference_mode(False), torch.no_grad():
             # These also keep the memory alive, so that no other tensor can turn up at the same address.
-            half = {at: inputs[at].to(settings.copies.dtype) for at in roles.narrowed if settings.copies}
+            half = {
+                at: inputs[at].to(settings.copies.dtype, memory_format=layout)
+                for at, layout in roles.narrowed.items()
+                if settings.copies
+            }
             self._leaves = [_leaf(half.pop(at, each), copied=at in self._copied) for at, each in enumerate(inputs)]
             self.backups = {at: torch.empty_like(inputs[at]) for at in roles.written}
             self._buffers = [_distinct(self._leaves[at].data) for at in self._copied]

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, fx
 
-from harness.graphs.reading import name_of, results, tensors_of
+from harness.graphs.reading import name_of, placeholders, results, tensors_of
 from harness.internals.autograd import storage_id
 
 _CONVOLUTIONS = ("conv2d", "conv_transpose2d")
@@ -26,7 +26,8 @@ def use_channels_last(graph: fx.Graph) -> bool:
     for node in nodes:
         if node in convolutions:
             with graph.inserting_before(node):
-                converted = [graph.call_function(_channels_last, (operand,)) for operand in node.args[:2]]
+                dtype = tensors_of(node)[0].dtype
+                converted = [graph.call_function(_channels_last, (operand, dtype)) for operand in node.args[:2]]
             node.args = (*converted, *node.args[2:])
         elif name_of(node) in ("view", "view_as") and not any(isinstance(each, torch.dtype) for each in node.args):
             node.target = name_of(node).replace("view", "reshape")
@@ -35,6 +36,16 @@ def use_channels_last(graph: fx.Graph) -> bool:
     for result in results(graph):
         _restore(graph, result, graph.output_node())
     return True
+
+
+def reordered_inputs(graph: fx.Graph, inputs: list[Tensor]) -> set[int]:
+    """Those that go straight to a convolution, which has to copy them into its layout."""
+    return {
+        at
+        for at, (node, value) in enumerate(zip(placeholders(graph), inputs, strict=True))
+        if any(user.target is _channels_last for user in node.users)
+        and not value.is_contiguous(memory_format=torch.channels_last)
+    }
 
 
 def _is_half_batch(node: fx.Node) -> bool:
@@ -75,8 +86,11 @@ def _restore(graph: fx.Graph, source: fx.Node, user: fx.Node) -> None:
                 user.replace_input_with(source, graph.call_function(_in_order, (source, order)))
 
 
-def _channels_last(tensor: Tensor) -> Tensor:
-    return tensor.contiguous(memory_format=torch.channels_last)
+def _channels_last(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """A copy is narrowed in the same pass, as autocast would do next."""
+    if tensor.is_contiguous(memory_format=torch.channels_last):
+        return tensor
+    return tensor.to(dtype, memory_format=torch.channels_last, copy=True)
 
 
 def _in_order(tensor: Tensor, order: list[int]) -> Tensor:

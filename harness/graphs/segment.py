@@ -12,7 +12,7 @@ from harness.graphs import reading
 from harness.graphs.blocks import compile_blocks
 from harness.graphs.captured import Captured, Pattern, Roles, Slot
 from harness.graphs.delivery import StandIn
-from harness.graphs.layout import use_channels_last
+from harness.graphs.layout import reordered_inputs, use_channels_last
 from harness.graphs.obstacles import NotReplayable
 from harness.graphs.replayed_call import ReplayedCall
 from harness.graphs.settings import Settings
@@ -46,16 +46,21 @@ class Segment:
         graph = module.graph
         self._state = reading.state_inputs(graph, inputs)
         narrowed = reading.narrowed_inputs(graph, inputs, settings.copies.dtype) if settings.copies else []
-        self._stand_ins = [at for at in narrowed if isinstance(inputs[at], nn.Parameter)]
         wanted = [at for at, each in enumerate(inputs) if each.requires_grad]
         weights = [at for at in wanted if type(inputs[at]) is nn.Parameter]
         self._fewest_links = sorted(set(wanted) - set(weights[1:]))
         self._take_views = split_off_views(graph)
         self._passed = reading.drop_passed_inputs(graph)
         self._wants_compiling = settings.compile()
-        data = [at for at in narrowed if at not in self._state and not inputs[at].requires_grad]
-        self._narrowed_data = [] if self._wants_compiling else data
         self.channels_last = settings.channels_last and not self._wants_compiling and use_channels_last(graph)
+        # A half copy in another layout than the convolution's would only be copied again.
+        reordered = reordered_inputs(graph, inputs)
+        self._stand_ins = [at for at in narrowed if isinstance(inputs[at], nn.Parameter) and at not in reordered]
+        self._narrowed_data = {
+            at: torch.channels_last if at in reordered else torch.preserve_format
+            for at in narrowed
+            if at not in self._state and not inputs[at].requires_grad and not self._wants_compiling
+        }
         if settings.recorder and not self._wants_compiling:
             reading.keep_uploads(graph, settings.device)
         self._plain = self._function = fx.GraphModule(module, graph)

@@ -348,6 +348,21 @@ class ViewsFeatureMaps(Plain):
     network = Convolutional
 
 
+class TakesImages(Convolutional):
+    def forward(self, images):
+        return self.head(self.layers(images).flatten(1))
+
+
+class FeedsAConvolution(Plain):
+    network = TakesImages
+
+    def loss(self, batch):
+        return F.mse_loss(self.net(batch[0].view(-1, 2, 2, 2)), batch[1])
+
+    def validation_step(self, batch, batch_idx):
+        self.seen.append(self.loss(batch))
+
+
 # Backward passes
 
 

@@ -41,8 +41,8 @@ def test_a_blind_spot_costs_only_the_replay_that_it_must(graphs, habit, parts):
 
 
 ON_WORKING_COPIES = """
-Accumulates CallsTwice EditsGradients Gan HooksAGradient PenalisesGradientsLater RebindsData ReplacesALayer
-TiesWeights ViewsFeatureMaps WritesThroughData
+Accumulates CallsTwice EditsGradients FeedsAConvolution Gan HooksAGradient PenalisesGradientsLater RebindsData
+ReplacesALayer TiesWeights ViewsFeatureMaps WritesThroughData
 """
 
 
