@@ -2,7 +2,7 @@
 
 python -m benchmarks.own_modules
 
-It needs timm and transformers, and about 100 GiB of GPU memory. With less, name one of the --networks at a time.
+It needs timm and transformers, and about 50 GiB of GPU memory. With less, name some of the --contenders.
 """
 
 import argparse
@@ -129,8 +129,10 @@ def main() -> None:
                 jobs[name, contender] = partial(time_network, name, contender), Turn(20, steps, profile)
     multiprocessing.set_forkserver_preload(_PRELOADED)
     multiprocessing.forkserver.ensure_running()  # from here, where it can import the benchmarks
+    results: dict[tuple[str, str], Figures] = {}
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
-        results = contest(jobs)
+        for name in dict.fromkeys(name for name, _ in jobs):  # together they would not fit the GPU
+            results |= contest({key: job for key, job in jobs.items() if key[0] == name})
     print(report(results, list(given.networks)))
 
 
