@@ -7,6 +7,7 @@ import lightning as L
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
 import harness
 from harness.errors import InputError
@@ -14,7 +15,7 @@ from harness.graphs.recorder import Recorder
 from tests.graphs import habits, two_ranks
 from tests.graphs.tape import TapeRecorder
 from tests.graphs.test_habits import assert_alike, train
-from tests.helpers import flat, relative_error
+from tests.helpers import flat, quiet_trainer, relative_error
 
 
 def test_the_summary_names_the_parts_and_the_line_that_held_one_back(graphs):
@@ -109,3 +110,17 @@ def test_two_processes_replay_and_match_one_at_twice_the_batch(device, precision
         assert relative_error(*moves) < (1e-5 if precision == "32" else 1e-2)
         assert all(torch.equal(weights[name].cpu(), buffer) for name, buffer in one.named_buffers())
         assert "net" in replay["training"] and bool(replay["held_back"]) == (rank == 1)
+
+
+def test_a_batch_that_runs_eagerly_adds_to_fp32_gradients(graphs):
+    batches = [(torch.randn(size, 3, 32, 32), torch.arange(size)) for size in (2, 2, 2, 2, 2, 3)]
+    moves = []
+    for cuda_graph in (False, None):
+        L.seed_everything(0, verbose=False)
+        start = flat((module := harness.Classifier("simple_cnn")).parameters())
+        options = {"precision": "bf16-master", "accumulate_grad_batches": 2, "benchmark": False, "max_epochs": 1}
+        trainer = quiet_trainer(harness.Trainer, graphs, cuda_graph=cuda_graph, limit_val_batches=0, **options)
+        trainer.fit(module, DataLoader(batches, None))
+        moves.append(flat(module.parameters()) - start)
+    assert trainer.summary["replay"]["training"]
+    assert relative_error(*moves) < 1e-5

@@ -58,13 +58,3 @@ def test_a_habit_in_a_master_mode_gives_the_eager_result(graphs, habit):
     ours = train(harness.Trainer, habit, graphs, **options)
     assert_alike(ours, train(harness.Trainer, habit, graphs, cuda_graph=False, **options), 3e-3)
     assert bool(ours.trainer.summary["replay"]["training"]) == habit.replayed, ours.trainer.summary["replay"]
-
-
-def test_a_batch_that_is_not_replayed_adds_to_fp32_gradients(graphs):
-    class OddBatch(habits.Plain):
-        sizes = (8,) * 10 + (5, 8)
-
-    options = {"precision": "bf16-master", "accumulate_grad_batches": 3}
-    ours = train(harness.Trainer, OddBatch, graphs, **options)
-    assert_alike(ours, train(harness.Trainer, OddBatch, graphs, cuda_graph=False, **options), 1e-7)
-    assert ours.trainer.summary["replay"]["training"]
