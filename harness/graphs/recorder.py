@@ -4,6 +4,7 @@ import gc
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
@@ -15,29 +16,38 @@ Result = TypeVar("Result")
 Replay = Callable[[], None]
 
 
+@dataclass
+class Pool:
+    """Memory for graphs that never overlap in time. The latest keeps it valid while others come and go."""
+
+    latest: torch.cuda.CUDAGraph | None = None
+
+
 class Recorder:
-    """Captures on a stream of its own. Replays run on the caller's."""
+    """Captures on a stream of its own. Replays run on the caller's.
+
+    Neither stream waits for the other on the device, and no empty graph holds a pool. Together those make an H100
+    take 0.3 µs longer for each replayed kernel, until another process uses the card.
+    """
 
     def __init__(self, device: torch.device, on_capture: Callable[[], None]) -> None:
         self.device, self._stream, self._on_capture = device, torch.cuda.Stream(device), on_capture
         self._eager_bytes = 0
 
-    def new_pool(self) -> Any:
-        """Memory for graphs that never overlap in time. An empty graph keeps it valid while others come and go."""
-        handle = torch.cuda.graph_pool_handle()
-        return handle, self._capture(lambda: None, handle)[0]
+    def new_pool(self) -> Pool:
+        return Pool()
 
-    def capture(self, work: Callable[[], Result], pool: Any) -> tuple[Replay, Result]:
+    def capture(self, work: Callable[[], Result], pool: Pool) -> tuple[Replay, Result]:
         """Runs `work`'s Python once. Nothing happens on the device until a replay, whether or not it succeeds."""
         self._on_capture()
+        handle = pool.latest.pool() if pool.latest else torch.cuda.graph_pool_handle()
         with own_blas_scratch():
-            graph, result = self._capture(work, pool[0])
-        return graph.replay, result
+            pool.latest, result = self._capture(work, handle)
+        return pool.latest.replay, result
 
     def _capture(self, work: Callable[[], Result], handle: Any) -> tuple[torch.cuda.CUDAGraph, Result]:
-        graph, caller = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self.device)
-        self._stream.wait_stream(caller)
-        with torch.cuda.stream(self._stream), _collection_paused():
+        graph = torch.cuda.CUDAGraph()
+        with self._on_own_stream(), _collection_paused():
             with torch.inference_mode(False):  # the generator keeps the tensors that this makes
                 graph.capture_begin(
                     handle, capture_error_mode="thread_local"
@@ -50,8 +60,17 @@ class Recorder:
                     self._end(graph, handle)
                 raise
             self._end(graph, handle)
-        caller.wait_stream(self._stream)
         return graph, result
+
+    @contextmanager
+    def _on_own_stream(self) -> Iterator[None]:
+        """Starting a capture writes the random state that earlier replays read, so the streams must take turns."""
+        torch.cuda.current_stream(self.device).record_event().synchronize()
+        try:
+            with torch.cuda.stream(self._stream):
+                yield
+        finally:
+            self._stream.record_event().synchronize()
 
     def _end(self, graph: torch.cuda.CUDAGraph, handle: Any) -> None:
         with warnings.catch_warnings(action="ignore"), torch.inference_mode(False):  # that a graph is empty
