@@ -34,6 +34,8 @@ from harness.plugins.whole_step import WholeStep
 
 # With cuda_graph=True, the batches after which something must have been replayed.
 _PATIENCE = 100
+# An evaluation with fewer batches, outside `fit`, is over before a trace has paid for itself.
+_WORTH_TRACING = 100
 
 
 class Replay(Scoped):
@@ -79,7 +81,9 @@ class Replay(Scoped):
         compiling = self.compile and fitting and not precision.emulated
         if self.compile and fitting and not compiling:
             notice("Compilation is off: a CPU emulates half precision, and that cannot be compiled.")
-        graphs = None if self.cuda_graph is False else recorder.recorder_for(device, self._leave_out_of_timings)
+        worthwhile = fitting or _evaluation_batches(trainer) >= _WORTH_TRACING
+        wanted = worthwhile if self.cuda_graph is None else self.cuda_graph
+        graphs = recorder.recorder_for(device, self._leave_out_of_timings) if wanted else None
         if not graphs and not compiling:
             return
         distributed = isinstance(trainer.strategy, DDPStrategy)
@@ -241,3 +245,9 @@ class Replay(Scoped):
 
     def report(self) -> dict[str, Any]:
         return self.account.report()
+
+
+def _evaluation_batches(trainer: Trainer) -> float:
+    stage = "test" if trainer.testing else "predict" if trainer.predicting else "val"
+    counts = getattr(trainer, f"num_{stage}_batches")
+    return sum(counts) if isinstance(counts, list) else counts

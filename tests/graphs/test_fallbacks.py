@@ -124,3 +124,15 @@ def test_a_batch_that_runs_eagerly_adds_to_fp32_gradients(graphs):
         moves.append(flat(module.parameters()) - start)
     assert trainer.summary["replay"]["training"]
     assert relative_error(*moves) < 1e-5
+
+
+@pytest.mark.parametrize("command", ["validate", "test", "predict"])
+@pytest.mark.parametrize(("count", "replayed"), [(20, []), (100, ["net"])])
+def test_an_evaluation_alone_is_traced_only_if_it_is_long(graphs, command, count, replayed):
+    class Evaluated(habits.Plain):
+        test_step = predict_step = habits.Plain.validation_step
+
+    trainer = quiet_trainer(harness.Trainer, graphs)
+    getattr(trainer, command)(module := Evaluated(), DataLoader(batches := habits.batches(count), None))
+    assert trainer.summary["replay"]["evaluation"] == replayed
+    assert relative_error(flat(module.seen), flat(map(module.cpu().eval().loss, batches))) < 1e-5
