@@ -8,7 +8,7 @@ from harness.precision.modes import find_mode
 from harness.profiling.layers import UPDATE
 
 Profile = dict[str, Any]
-_SHOWN, _WORTH_SAYING = 3, 0.05
+_SHOWN, _WORTH_SAYING, _NEGLIGIBLE = 3, 0.05, 0.01
 # About what the Trainer takes to hand over a batch that is ready.
 _HANDOVER_MS = 0.4
 # Rough shares of the device's time that a change wins, used for ranking only.
@@ -92,6 +92,8 @@ def _layers(profile: Profile) -> Iterator[Change]:
 
 def _host(profile: Profile) -> Iterator[Change]:
     time, environment = profile["time"], profile["environment"]
+    if time["host_ms"] < _NEGLIGIBLE * time["wall_ms"]:
+        return
     remedy = "Raise --batch_size, so that each call does more."
     if time["between_steps_ms"] > 0.6 * time["host_ms"]:
         remedy = "Most of it falls between steps: look at callbacks and logging, or raise --batch_size."

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from harness.profiling.advice import advise
 from harness.profiling.kernels import kernel_figures
 from harness.profiling.trace import Trace, busy_time
 from harness.profiling.waits import Waits
@@ -81,6 +82,12 @@ def test_a_stored_run_is_profiled_and_left_as_it_was(capsys):
     before = {file: file.read_bytes() for file in RUN.rglob("*") if file.is_file()}
     assert cli(f"profile --resume {RUN} --steps 8") == 0 and "Continuing" not in str(capsys.readouterr())
     assert before == {file: file.read_bytes() for file in RUN.rglob("*") if file.is_file()}
+
+
+def test_a_host_that_keeps_up_is_not_blamed():
+    saved, _ = profile(f"{TINY} --steps 4")
+    saved["time"] |= {"wall_ms": 2.0, "device_ms": 2.0, "data_ms": 0.0, "host_ms": 0.0}
+    assert [change["cause"] for change in advise(saved | {"layers": [], "waits": []})] == ["compile", "model"]
 
 
 def test_another_commands_results_are_not_overwritten(capsys):
