@@ -1,6 +1,6 @@
 """Handing gradients to parameters, in as few launches and as little Python as autograd's rules allow."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -64,13 +64,28 @@ def deliver(targets: Sequence[Tensor], gradients: Gradients, settings: Settings,
     return gradients
 
 
+def reached_by_autograd(loss: Tensor, weights: Container[Tensor]) -> bool:
+    """Whether autograd itself will add to any of their gradients, as for a penalty on the weights."""
+    waiting, seen = [loss.grad_fn] if loss.grad_fn else [], set()
+    while waiting:
+        node = waiting.pop()
+        for source, _ in node.next_functions:
+            if (leaf := getattr(source, "variable", None)) is not None:
+                if not getattr(node, "delivers", False) and leaf in weights:
+                    return True
+            elif source is not None and source not in seen:
+                seen.add(source)
+                waiting.append(source)
+    return False
+
+
 class StandIn(torch.autograd.Function):
     """Gives the working copies of some parameters, and passes their gradients on."""
 
     @staticmethod
     def forward(ctx: Any, settings: Settings, *params: Tensor) -> tuple[Tensor, ...]:
         assert settings.copies is not None
-        ctx.settings, ctx.params = settings, params
+        ctx.settings, ctx.params, ctx.delivers = settings, params, True
         ctx.set_materialize_grads(False)
         # Through .data, since a second call before backward makes the copies anew, with the same values.
         copies = tuple(copy.data for copy in settings.copies(params))

@@ -33,7 +33,7 @@ class ReplayedCall(torch.autograd.Function):
         ctx: Any, source: Source, captured: Captured, inputs: Sequence[Tensor], linked: Sequence[int], *_: Tensor
     ) -> tuple[Tensor, ...]:
         """Autograd knows of the inputs at the positions `linked`, which follow."""
-        ctx.linked = linked
+        ctx.linked, ctx.delivers = linked, True
         recorder, device_type = source.settings.recorder, source.settings.device.type
         assert recorder is not None
         ctx.source, ctx.captured, ctx.inputs, ctx.lease = source, captured, inputs, captured.slot.lease()

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import LBFGS, Adam, Optimizer
 
 from harness.errors import InputError, either, setting
+from harness.graphs.delivery import reached_by_autograd
 from harness.internals.trainer import after_backward_hooks
 from harness.notices import notice
 from harness.optim.casting import cast_floats
@@ -58,6 +59,7 @@ class ModePrecision(Precision):
         self.device = torch.device("cpu")
         self.counters: Counters | None = None
         self.copies: WorkingCopies | None = None
+        self._autograd_adds = False
         self._arithmetic: Arithmetic | None = None
         self._hooks: TrueGradientHooks | None = None
         self._step_contexts: list[Context] = []
@@ -152,6 +154,12 @@ class ModePrecision(Precision):
         midway = observers.between_steps and self.trainer.accumulate_grad_batches > 1
         return observers.in_step or observers.read_gradients or midway
 
+    @property
+    def gradients_may_stay_narrow(self) -> bool:
+        """Whatever is added to a half-precision gradient is rounded to it, and a small term is lost."""
+        added_to = self._autograd_adds or self.trainer.accumulate_grad_batches > 1
+        return self.mode.masters and not added_to and not self.gradients_watched
+
     def backward(  # type: ignore[override]
         self, tensor: Tensor, model: LightningModule, optimizer: Any, *args: Any, **kwargs: Any
     ) -> None:
@@ -159,6 +167,8 @@ class ModePrecision(Precision):
             with self._hooks.scaled() if self._hooks else nullcontext():
                 model.backward(scaled, *args, **kwargs)
 
+        if self.mode.masters and self.copies and self.copies.of:
+            self._autograd_adds = reached_by_autograd(tensor, self.copies.of)
         assert self._arithmetic is not None
         with self._arithmetic.outside_forward():
             self.rule.backward(tensor, run, self.gradients_watched)

@@ -87,19 +87,13 @@ class Replay(Scoped):
         if not graphs and not compiling:
             return
         distributed = isinstance(trainer.strategy, DDPStrategy)
-        may_stay_narrow = precision.mode.masters and fitting and not distributed
-
-        def gradients_stay_narrow() -> bool:
-            # A later batch that runs eagerly would add to them in half precision.
-            return may_stay_narrow and trainer.accumulate_grad_batches == 1 and not precision.gradients_watched
-
         self._settings = settings = Settings(
             device,
             graphs,
             compile=lambda: compiling and trainer.training,
             channels_last=self.choose_layout and not has_own_network(module) and graphs is not None,
             copies=precision.copies,
-            narrow_gradients=gradients_stay_narrow,
+            narrow_gradients=lambda: fitting and not distributed and precision.gradients_may_stay_narrow,
             assign_gradients=not distributed,
             plain_backward=lambda: fitting and not distributed and precision.observers.plain_backward,
             taps_activations=precision.observers.tap_activations,

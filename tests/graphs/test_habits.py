@@ -58,3 +58,21 @@ def test_a_habit_in_a_master_mode_gives_the_eager_result(graphs, habit):
     ours = train(harness.Trainer, habit, graphs, **options)
     assert_alike(ours, train(harness.Trainer, habit, graphs, cuda_graph=False, **options), 3e-3)
     assert bool(ours.trainer.summary["replay"]["training"]) == habit.replayed, ours.trainer.summary["replay"]
+
+
+@pytest.mark.parametrize("first_step", [0, 9], ids=["always", "later"])
+def test_a_weak_penalty_on_the_weights_is_not_rounded_away(graphs, first_step):
+    class Penalised(habits.Plain):
+        def training_step(self, batch, batch_idx):
+            if self.global_step < first_step:
+                return self.loss(batch)
+            return 1e-5 * sum(param.square().sum() for param in self.parameters()) + self.loss(batch)
+
+    ours = train(harness.Trainer, Penalised, graphs, precision="bf16-master")
+    assert_alike(ours, train(harness.Trainer, Penalised, graphs, precision="bf16-master", cuda_graph=False), 1e-6)
+    assert ours.trainer.summary["replay"]["training"]
+
+
+def test_gradients_that_nothing_adds_to_stay_in_half_precision(graphs):
+    module = train(harness.Trainer, habits.Plain, graphs, precision="bf16-master")
+    assert module.trainer.precision_plugin.gradients_may_stay_narrow
