@@ -26,8 +26,8 @@ class Pool:
 class Recorder:
     """Captures on a stream of its own. Replays run on the caller's.
 
-    Neither stream waits for the other on the device, and no empty graph holds a pool. Together those make an H100
-    take 0.3 µs longer for each replayed kernel, until another process uses the card.
+    Neither stream waits for the other on the device, and no empty graph holds a pool. With such waits and such a graph,
+    an H100 takes 0.3 µs longer for each replayed kernel, until another process uses the card.
     """
 
     def __init__(self, device: torch.device, on_capture: Callable[[], None]) -> None:
