@@ -17,6 +17,8 @@ from .cadence import leading_shape, log, logging_due
 from .timings import KEPT, Timing, Timings, shares
 
 _READ_EVERY = 64
+# After a fetch this long, the next reading or logging step may be minutes away.
+_LONG_FETCH_S = 0.1
 _SIZES_REMEMBERED = 16
 # The batch that is traced, the one that is captured, and the first replay.
 _SETTLING_BATCHES = 3
@@ -58,6 +60,8 @@ class StepTimer(Callback):
     _previous_end: Any
     _pending: deque[tuple[Any, Any, Any, float, float, int]]
     _spare: list[Any]
+    # harness.Trainer knows which data has no loader to speed up.
+    _is_streamed: Callable[[object], bool] | None = None
 
     def __init__(self, warmup_steps: int = 5) -> None:
         self.warmup_steps = warmup_steps
@@ -139,8 +143,9 @@ class StepTimer(Callback):
         self._previous_end, self._fetch_began = end, None
         if logging_due(trainer):
             self._log(trainer)
-        elif len(self._pending) % _READ_EVERY == 0:
+        elif len(self._pending) % _READ_EVERY == 0 or self._fetch_s > _LONG_FETCH_S:
             self._collect()
+            self._say_if_starved(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._release()
@@ -184,13 +189,14 @@ class StepTimer(Callback):
         figures = shares(sum(steps), sum(waits), sum(loops), sum(samples), len(steps))
         figures["step_ms"] = statistics.median(steps)
         log(trainer, {f"time/{name}": value for name, value in figures.items()}, finished)
-        if not self._noticed and self._timings.wait_ms > _WAIT_WORTH_A_NOTICE_MS and trainer.is_global_zero:
-            self._say_if_starved()
+        self._say_if_starved(trainer)
 
-    def _say_if_starved(self) -> None:
-        if text := starvation(self._timings.shares()):
+    def _say_if_starved(self, trainer: Any) -> None:
+        if self._noticed or self._timings.wait_ms <= _WAIT_WORTH_A_NOTICE_MS or not trainer.is_global_zero:
+            return
+        if starvation(timing := self._timings.shares()):
             self._noticed = True
-            notice(text)
+            notice(starvation(timing, not self._is_streamed or self._is_streamed(trainer.datamodule)))
 
     def summary(self) -> dict[str, float]:
         """Figures over the last `fit`; empty if no batch came after the warm-up. It waits for the device.

@@ -11,6 +11,7 @@ from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
 from harness import notices
 from harness.callbacks import GpuMemory, StepTimer, bottleneck
+from harness.data.feed import is_streamed
 from harness.errors import require, setting
 from harness.internals.trainer import own_precision, tolerating_new_tf32_switch
 from harness.plugins.health import Health
@@ -95,6 +96,9 @@ class Trainer(pl.Trainer):
         callbacks = [each for each in callbacks if not isinstance(each, _TIMERS)]
         if not kwargs.get("barebones"):
             timers += [kind() for kind in _TIMERS if not any(isinstance(each, kind) for each in timers)]
+        for timer in timers:
+            if isinstance(timer, StepTimer):
+                timer._is_streamed = is_streamed
         self._precision: ModePrecision | None = None
         self._replay: Replay | None = None
         own: list[pl.Callback] = [self._record, Thawing(), *timers]

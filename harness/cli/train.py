@@ -13,7 +13,6 @@ from harness.run.launch import end_with_launcher
 from harness.run.quiet import quieten
 from harness.run.resume import find_origin
 from harness.run.run import Run
-from harness.run.starvation import Starvation
 
 
 def main(command: str, arguments: Sequence[str]) -> int:
@@ -25,7 +24,7 @@ def main(command: str, arguments: Sequence[str]) -> int:
         return 0
     end_with_launcher()
     job = slurm.job_mark(arguments) if command == "fit" and not last(options, "resume") else None
-    run = Run(command, _as_requeued(options, job) if job else options, [Starvation()], job=job)
+    run = Run(command, _as_requeued(options, job) if job else options, job=job)
     if run.trainer.is_global_zero and (overview := feed_of(run.data).overview()):
         print_rows([("Data", overview)])
     try:

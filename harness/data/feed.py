@@ -50,3 +50,8 @@ class Feed:
 
 def feed_of(data: object) -> Feed:
     return data if isinstance(data, Feed) else Feed()
+
+
+def is_streamed(data: object) -> bool:
+    """Whether batches come from the host, as a user's own do."""
+    return bool(feed_of(data).describe().get("streamed", True))

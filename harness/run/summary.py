@@ -6,7 +6,7 @@ from typing import Any
 
 from harness.callbacks import bottleneck
 from harness.config.parser import Config
-from harness.data.feed import feed_of
+from harness.data.feed import feed_of, is_streamed
 from harness.errors import Interrupted
 from harness.trainer import Trainer
 
@@ -25,7 +25,7 @@ def summarise(config: Config, trainer: Trainer, data: object, error: BaseExcepti
         "data": {"source": config.data_choice and config.data_choice.name}
         | (about and about | {"resident_mib": feed.resident_mib}),
         "batch_size": config.batch_size,
-        "bottleneck": bottleneck.bottleneck(summary["timing"], summary["environment"], about.get("streamed", True)),
+        "bottleneck": bottleneck.bottleneck(summary["timing"], summary["environment"], is_streamed(data)),
     }
 
 

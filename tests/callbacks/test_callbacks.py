@@ -16,7 +16,7 @@ from lightning.pytorch.loggers import Logger
 import harness
 from harness.callbacks import GpuMemory, StepTimer, nvml, step_timer
 from tests import subjects
-from tests.helpers import run
+from tests.helpers import TINY, cli, run
 
 
 class Recorder(Logger):
@@ -135,6 +135,32 @@ def test_a_starved_run_is_told_so_once_and_in_its_summary(monkeypatch, wait_s, s
     trainer.fit(Starved())
     for texts in (trainer.summary["notices"], [trainer.summary["bottleneck"]]):
         assert re.findall(r"Starved for data: [^.]* (\d+%)", str(texts)) == said
+
+
+@pytest.mark.parametrize(
+    ("subject", "remedy"),
+    [
+        (f"--model {subjects.__file__}:Regression", "more loader workers"),
+        (f"--model {subjects.__file__}:Regression --trainer.log_every_n_steps 0", "more loader workers"),
+        (TINY, "less augmentation"),
+    ],
+    ids=["own loader", "no logging steps", "resident images"],
+)
+def test_fit_says_that_it_is_starved_once_in_time_to_act_and_at_its_end(monkeypatch, capsys, subject, remedy):
+    monkeypatch.setattr(step_timer, "time", clock := Clock())
+    monkeypatch.setattr(step_timer, "notice", lambda text: said.append((clock.now, text)))
+    said = []
+
+    def slow_fetch(self, batch, dataloader_idx):
+        clock.now += 1
+        return batch
+
+    monkeypatch.setattr(L.LightningModule, "on_after_batch_transfer", slow_fetch)
+    assert cli(f"fit {subject} --trainer.max_steps 40 --trainer.max_epochs 9 --trainer.limit_val_batches 0") == 0
+    ((when, text),) = said
+    assert when < 20 and text.startswith(f"Starved for data: training waited for it 100% of the time. Try {remedy}")
+    printed = capsys.readouterr()
+    assert text in printed.out and "waiting for data 100%" in printed.out and "Starved" not in printed.err
 
 
 def test_a_late_warm_up_is_left_out(monkeypatch):

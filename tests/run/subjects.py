@@ -2,7 +2,6 @@
 
 import os
 import signal
-import time
 from pathlib import Path
 
 import lightning as L
@@ -107,16 +106,6 @@ class Chatty(Regression):
     def validation_step(self, batch, batch_idx):
         self.log("val_psnr", 30.0)
         self.log("sharpness", 2.0)
-
-
-class Stalls(Regression):
-    def train_dataloader(self):
-        return DataLoader(points(192), 16, collate_fn=_slowly)
-
-
-def _slowly(samples):
-    time.sleep(0.03)
-    return torch.utils.data.default_collate(samples)
 
 
 class WithWorkers(Regression):

@@ -1,10 +1,9 @@
-"""What a run shows in TensorBoard, and says about its data."""
+"""What a run shows in TensorBoard."""
 
 from tensorboard.backend.event_processing.event_multiplexer import EventMultiplexer
 from tensorboard.plugins.hparams import metadata
 
-from harness.run import starvation
-from tests.helpers import RUN, SUBJECTS, cli, curve, events, run, summary
+from tests.helpers import RUN, SUBJECTS, curve, events, run
 from tests.run.subjects import OWN
 
 
@@ -31,10 +30,3 @@ def test_the_run_list_tells_runs_apart():
         "version_2/Checkpoints_",
         "version_3/Regression_bf16-mixed_validate",
     ]
-
-
-def test_a_starved_run_says_so(capsys, monkeypatch):
-    monkeypatch.setattr(starvation, "_FIRST_LOOK_S", 0.1)
-    assert cli(f"fit --model {OWN}.Stalls --trainer.max_epochs 2") == 0
-    share, printed = summary()["timing"]["data_wait_share"], capsys.readouterr()
-    assert printed.err.count("Starved for data") == 1 and f"waiting for data {share:.0%}" in printed.out
