@@ -42,8 +42,8 @@ class Turn(Clock):
     def total(self) -> int:
         return super().total + (_PROFILED_STEPS if self.profile else 0)
 
-    def join(self, key: Any, queue: _Queue) -> None:
-        self._key, self._queue, self._held = key, queue, ExitStack()
+    def join(self, queue: _Queue) -> None:
+        self._queue, self._held = queue, ExitStack()
         self._barriers = [queue.all_warm, queue.all_timed]
 
     def begin_warm_up(self, compiles: bool) -> None:
@@ -60,13 +60,9 @@ class Turn(Clock):
             self.warmup_s = now() - self._began
             self._wait_for_the_others()
             self._held.enter_context(self._queue.alone)
-        if self.done == super().total:
-            print(self._key, f"{self.step_ms:.3f} ms a step, after {self.warmup_s:.1f} s of warm-up", flush=True)
-            if self.profile:
-                self._profiler = torch.profiler.profile(
-                    activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True
-                )
-                self._profiler.start()
+        if self.done == super().total and self.profile:
+            self._profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True)
+            self._profiler.start()
         if self.done == self.total:
             if self.profile:
                 now()
@@ -92,11 +88,12 @@ def _kernel_table(profiler: torch.profiler.profile) -> str:
 
 
 def _contend(key: Any, job: Callable[[Turn], Figures], turn: Turn, results: Any, queue: _Queue) -> None:
-    turn.join(key, queue)
+    turn.join(queue)
     try:
         if torch.cuda.is_available():
             torch.cuda.set_per_process_memory_fraction(min(1, _GIB_EACH * 2**30 / torch.cuda.mem_get_info()[1]))
-        results[key] = job(turn) | {"ms": turn.step_ms, "warmup_s": turn.warmup_s}
+        results[key] = figures = job(turn) | {"ms": turn.step_ms, "warmup_s": turn.warmup_s}
+        print(key, {name: round(value, 3) for name, value in figures.items()}, flush=True)
     except Exception:
         print(key, "failed:", traceback.format_exc(), flush=True)
     finally:
