@@ -110,7 +110,8 @@ def fill_compile_cache(models: list[str], data: str, contenders: list[str], cont
     jobs = [(model, data, name, Clock(5, 1), False) for model in models for name in COMPILED if name in contenders]
     with ProcessPoolExecutor(max(1, (os.cpu_count() or 1) - 1), context, max_tasks_per_child=1) as pool:
         for future in [pool.submit(contend, *job) for job in jobs]:
-            future.result()
+            if error := future.exception():  # together they may not fit the GPU
+                print(f"A contender is left to compile in its turn: {error!r:.200}", flush=True)
     for choice in Path(os.environ["TORCHINDUCTOR_CACHE_DIR"]).rglob("*.best_config"):
         choice.unlink()
 
