@@ -34,6 +34,7 @@ def main() -> None:
             summary = json.loads(Path(scratch, f"lightning_logs/version_{index}/summary.json").read_text())
             figures = [f"{summary['metrics']['test/acc']:.2%}", f"{summary['train_seconds']:.1f}", f"{whole:.1f}"]
             rows.append([summary["precision"], "warm" if index else "cold", str(index + 1), *figures])
+            print(*rows[-1], sep=" | ", flush=True)
     print(f"\n{summary['environment']['device']}\n")
     print(markdown(["Precision", "Caches", "Seed", "Test accuracy", "Training s", "Whole command s"], rows))
 
