@@ -1,6 +1,7 @@
 """Standing in for a call of a network: deciding when it is worth tracing, and when to leave it to its parts."""
 
 import threading
+import weakref
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -116,7 +117,8 @@ class TracedCall:
         return not kind.hopeless
 
     def _trace(self, kind: _Kind, args: tuple, kwargs: dict[str, Any]) -> Any:
-        self._traces = self._traces or Traces(self.function, self._build)
+        weak = weakref.proxy(self)  # Dynamo never lets go of a backend or of what it returns
+        self._traces = self._traces or Traces(self.function, lambda module, inputs: weak._build(module, inputs))
         self._building, self._ran = kind, False
         kind.misses, kind.first_call = 0, self._calls[self.gate.training] + 1
         try:
@@ -134,10 +136,11 @@ class TracedCall:
         segment = Segment(module, inputs, settings, self._slots, self._give_up)
         self._building.segments.append(segment)
         self.segments[segment] = self.gate.training
+        weak, weak_segment = weakref.proxy(self), weakref.proxy(segment)
 
         def run(*tensors: Tensor) -> Any:
-            self._ran = True
-            return segment(*tensors)
+            weak._ran = True
+            return weak_segment(*tensors)
 
         return run
 

@@ -1,5 +1,8 @@
 """With no flags, a user's module is replayed and ends as it does in eager training."""
 
+import gc
+import weakref
+
 import lightning as L
 import pytest
 import torch
@@ -76,3 +79,13 @@ def test_a_weak_penalty_on_the_weights_is_not_rounded_away(graphs, first_step):
 def test_gradients_that_nothing_adds_to_stay_in_half_precision(graphs):
     module = train(harness.Trainer, habits.Plain, graphs, precision="bf16-master")
     assert module.trainer.precision_plugin.gradients_may_stay_narrow
+
+
+@pytest.mark.parametrize("habit", [habits.Plain, habits.BranchesOnValues])
+def test_a_traced_run_is_freed_once_its_caller_lets_go(graphs, habit):
+    module = train(harness.Trainer, habit, graphs)
+    assert module.trainer.summary["replay"]["training"]
+    held = [weakref.ref(each) for each in (module, module.trainer, *module.parameters())]
+    del module
+    gc.collect()
+    assert not [each for each in held if each() is not None]
