@@ -216,6 +216,10 @@ class Segment:
     def release(self) -> None:
         self._captures.clear()
 
+    def disown(self) -> None:
+        self.settings.disown()
+        self._give_up = lambda error: None
+
 
 class _NotYet(Exception):
     """The graph has changed, and needs another warm-up."""

@@ -51,3 +51,8 @@ class Settings:
     before_warm_up: Callable[[], None] = lambda: None
     on_trouble: Callable[[str, BaseException], None] = lambda part, error: None
     compiled: dict[str, Callable[..., Any]] = field(default_factory=dict)
+
+    def disown(self) -> None:
+        """A loss that the module keeps leads here through autograd, where the garbage collector cannot follow."""
+        self.compile = self.narrow_gradients = self.plain_backward = bool
+        self.before_warm_up, self.on_trouble = lambda: None, lambda part, error: None

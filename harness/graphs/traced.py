@@ -136,7 +136,8 @@ class TracedCall:
         segment = Segment(module, inputs, settings, self._slots, self._give_up)
         self._building.segments.append(segment)
         self.segments[segment] = self.gate.training
-        weak, weak_segment = weakref.proxy(self), weakref.proxy(segment)
+        weak: Any = weakref.proxy(self)
+        weak_segment = weakref.proxy(segment)
 
         def run(*tensors: Tensor) -> Any:
             weak._ran = True
@@ -165,6 +166,8 @@ class TracedCall:
 
     def close(self) -> None:
         self.release()
+        for segment in self.segments:
+            segment.disown()
         if self._traces:
             self._traces.forget()
         self._refused = True

@@ -1,6 +1,7 @@
 """Chooses what is replayed or compiled in a call of the Trainer, and keeps an account of it."""
 
 import warnings
+import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -83,7 +84,8 @@ class Replay(Scoped):
             notice("Compilation is off: a CPU emulates half precision, and that cannot be compiled.")
         worthwhile = fitting or _evaluation_batches(trainer) >= _WORTH_TRACING
         wanted = worthwhile if self.cuda_graph is None else self.cuda_graph
-        graphs = recorder.recorder_for(device, self._leave_out_of_timings) if wanted else None
+        weak = weakref.proxy(self)  # autograd's nodes hold the recorder
+        graphs = recorder.recorder_for(device, lambda: weak._leave_out_of_timings()) if wanted else None
         if not graphs and not compiling:
             return
         distributed = isinstance(trainer.strategy, DDPStrategy)

@@ -81,7 +81,8 @@ def test_gradients_that_nothing_adds_to_stay_in_half_precision(graphs):
     assert module.trainer.precision_plugin.gradients_may_stay_narrow
 
 
-@pytest.mark.parametrize("habit", [habits.Plain, habits.BranchesOnValues])
+@pytest.mark.parametrize("habit", [habits.Plain, habits.BranchesOnValues, habits.HasMetricsAndOwnForward])
+@pytest.mark.parametrize("device", ["cpu"])
 def test_a_traced_run_is_freed_once_its_caller_lets_go(graphs, habit):
     module = train(harness.Trainer, habit, graphs)
     assert module.trainer.summary["replay"]["training"]
