@@ -63,18 +63,19 @@ class Examination:
 
     def carry_out(self, verbose: bool = True) -> dict[str, Any]:
         """Saves the findings, and returns them."""
-        run = self._run(survey := Survey(self.steps))
+        run = self._run(survey := Survey(self.steps, verbose))
         findings, summary, self._module = survey.findings(self.scale), run.summary, run.module.cpu()
         self._kept = tuple(run.config.settings.keep_fp32 or ())
-        with notices.silenced():  # the survey has said what there is to say
+        halves, modes = [mode for mode in MODES if mode.half], []
+        # The survey has given what notices there are.
+        with notices.silenced(), progress_bar("Trying", 1 + len(halves), unit="mode", shown=verbose) as bar:
             self._run(reference := Trial(self.steps), Flags("32"))
             self._reference, self.steps = reference, reference.taken
             require(reference.taken, "The first step is not finite even in fp32. Check the data and the loss.")
-            halves, modes = [mode for mode in MODES if mode.half], []
-            with progress_bar("Trying", len(halves), unit="mode", shown=verbose) as bar:
-                for mode in halves:
-                    modes.append(self._try(self._plain(mode)))
-                    bar.update()
+            bar.update()
+            for mode in halves:
+                modes.append(self._try(self._plain(mode)))
+                bar.update()
             advised = self._advise(findings["advice"])
         flags = advised.describe()
         findings["advice"] |= {"precision": flags["precision"], "keep_fp32": flags["keep_fp32"]}

@@ -11,6 +11,7 @@ from harness.errors import require
 from harness.numerics.ranges import Range
 from harness.numerics.tap import layers, tapped
 from harness.optim.scaler import FIRST_SCALE
+from harness.progress import progress_bar
 
 GRADIENTS = ("activation_grad", "input_grad", "weight_grad")
 _FIRST_EXPONENT = int(FIRST_SCALE).bit_length() - 1
@@ -21,8 +22,8 @@ _HEADROOM = 2
 class Survey(Callback):
     """Runs forward and backward passes without updating the weights."""
 
-    def __init__(self, batches: int) -> None:
-        self.wanted, self.batches = batches, 0
+    def __init__(self, batches: int, verbose: bool = False) -> None:
+        self.wanted, self.batches, self.verbose = batches, 0, verbose
         self.ranges: dict[str, dict[str, Range]] = defaultdict(lambda: defaultdict(Range))
         self.feeders: dict[str, str] = {}  # the layer that ran just before each
         self._previous = ""
@@ -32,6 +33,7 @@ class Survey(Callback):
         self._taps.enter_context(trainer.precision_plugin.rule.without_updates())  # type: ignore[attr-defined]
         self.layers = layers(pl_module)
         self._taps.enter_context(tapped(pl_module, self._observe))
+        self._bar = self._taps.enter_context(progress_bar("Surveying", self.wanted, shown=self.verbose))
 
     def _observe(self, layer: str, role: str, tensor: Tensor) -> None:
         self.ranges[layer][role].add(tensor)
@@ -42,6 +44,7 @@ class Survey(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         self.batches += 1
+        self._bar.update()
         self._previous = ""
         trainer.should_stop = self.batches >= self.wanted
 

@@ -152,4 +152,27 @@ def test_half_weights_are_blamed_only_for_what_the_mixed_mode_does_not_lose_too(
     out, err = capsys.readouterr()
     (row,) = (line for line in out.splitlines() if line.startswith("16-true"))
     assert ("round much of the update away" in row) == blamed == ("Rounding grows" not in out)
-    assert "6/6" in err
+    assert "7/7" in err
+
+
+@pytest.mark.parametrize("verbose", [True, False])
+def test_progress_shows_before_the_first_step(verbose, capsys):
+    shown = []
+
+    class Watching(L.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(2, 1)
+
+        def training_step(self, batch):
+            shown.append(capsys.readouterr().err)
+            return self.layer(batch).square().mean()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    harness.diagnose(
+        Watching(), torch.utils.data.DataLoader(torch.ones(1, 2)), accelerator="cpu", steps=1, verbose=verbose
+    )
+    surveying, in_fp32 = shown[:2]
+    assert ("Surveying" in surveying, "Trying" in in_fp32) == (verbose, verbose)
