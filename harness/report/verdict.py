@@ -62,7 +62,7 @@ def _judge_comparison(group: Group) -> Verdict:
         use, said = baseline.label, [f"Use {baseline.label}: no other {group.noun} {cause}."]
     said += [f"{label} is {bad}: {cause}." for label, cause in unsafe.items() if label != baseline.label]
     if baseline.failures:
-        said.append(f"The baseline, {baseline.label}, {failure_text(baseline)}, so nothing is measured against it.")
+        said.append(f"The baseline, {baseline.label}, {failure_text(baseline)}, so nothing is judged against it.")
     elif not others:
         said.append(f"There is nothing to compare {baseline.label} with.")
     if safe and not use:
