@@ -1,10 +1,11 @@
 """The entry point: a table of commands, and errors turned into a message and an exit status."""
 
+import gc
 import io
 import os
 import sys
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from importlib import import_module
 
 import harness
@@ -43,6 +44,17 @@ def overview() -> str:
     )
 
 
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    """What is imported stays for good, and searching it for garbage takes a fifth of the start-up."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     command, *rest = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -58,7 +70,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with signals_as_errors():
             if command not in COMMANDS:
                 raise unknown("command", command, COMMANDS)
-            return import_module(f"harness.cli.{COMMANDS[command][0]}").main(command, rest)
+            with _uncollected() if arguments is None else nullcontext():  # a caller's objects must stay collectable
+                module = import_module(f"harness.cli.{COMMANDS[command][0]}")
+            return module.main(command, rest)
     except HarnessError as error:
         # All ranks stop together on these. Any status but 0 would have the launcher kill the rank that writes.
         if isinstance(error, Diverged | Interrupted) and not is_first_process():

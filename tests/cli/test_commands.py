@@ -1,6 +1,7 @@
 """The commands as a user types them, and configs as users save them."""
 
 import csv
+import gc
 import re
 import shlex
 import shutil
@@ -301,3 +302,13 @@ def test_a_wheel_holds_everything_and_runs_anywhere(tmp_path, monkeypatch):
     done = subprocess.run([sys.executable, "site/bin/harness", *line.split()], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert weights()["1.weight"].shape == (7, 3072)
+
+
+def test_garbage_is_collected_again_after_the_imports_and_a_callers_is_never_frozen(monkeypatch):
+    frozen = gc.get_freeze_count()
+    assert main(["report", "missing"]) == 2 and gc.get_freeze_count() == frozen
+    monkeypatch.setattr(sys, "argv", ["harness", "report", "missing"])
+    try:
+        assert main() == 2 and gc.isenabled() and gc.get_freeze_count() > frozen
+    finally:
+        gc.unfreeze()
