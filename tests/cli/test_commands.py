@@ -59,7 +59,7 @@ def test_every_command_has_help(command, capsys):
 def test_the_bare_command_learns_in_a_folder_with_the_users_own_names():
     Path("callbacks.py").write_text("raise SystemExit('the wrong callbacks')")
     Path("configs").mkdir()
-    process = start("fit --precision 16-mixed --batch_size 32 --trainer.max_steps 150")
+    process = start("fit --precision 16-mixed --batch_size 16 --trainer.max_steps 150")
     output = process.communicate()[0]
     assert process.returncode == 0, output
     assert "tensorboard --logdir lightning_logs" in output and "emulated" in output and "ms a step" in output
