@@ -25,6 +25,8 @@ utils._python_dispatch.TorchDispatchMode _dynamo.config.recompile_limit
 _dynamo.variables.builder.VariableBuilder._wrap _dynamo.variables.functions.WrapperUserFunctionVariable.self_args
 _dynamo.variables.misc.RandomVariable _dynamo.variables.misc.LoggingLoggerVariable.call_method
 _dynamo.variables.misc.PythonModuleVariable.call_obj_hasattr _dynamo.output_graph.OutputGraph.install_global_by_id
+_dynamo.variables.higher_order_ops.AutogradFunctionApplyVariable.trace_backward_graph
+_dynamo.variables.TensorVariable._method_register_hook
 """
 
 

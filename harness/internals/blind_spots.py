@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from harness.internals.late_reads import refuse_late_reads
 from harness.internals.patching import replace_in_class, undo_all
 
 _IMMUTABLE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
@@ -61,6 +62,7 @@ class Assumptions:
             _wrap_method(misc.PythonModuleVariable, "call_obj_hasattr", self._look_in_module),
             _wrap_method(misc.LoggingLoggerVariable, "call_method", _log_once),
             _wrap_method(misc.RandomVariable, "__init__", lambda *_, **__: _refuse("random")),
+            refuse_late_reads(_refuse),
             *([] if compiling else [_wrap_method(TorchFunction, "call_function", _deny_compiling)]),
         )
         try:

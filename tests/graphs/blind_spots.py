@@ -12,7 +12,7 @@ from unittest import mock
 import torch
 from torch.nn import functional as F
 
-from tests.graphs.habits import Net, Plain, Stack, stack_that
+from tests.graphs.habits import Net, Plain, Reversal, Stack, stack_that
 
 
 class Shuffled(Stack):
@@ -210,6 +210,78 @@ def whitened(self, block, x):
 
 class CatchesAFailedFactorisation(Plain):
     network = stack_that(whitened)
+
+
+def hooked(self, block, x):
+    result = block(x)
+    if result.requires_grad:
+        result.register_hook(lambda gradient: gradient * self.weight)
+    return result
+
+
+class WeighsAHookAfterTheLoss(Plain):
+    network = stack_that(hooked)
+
+    def weigh(self, weight):
+        self.net.weight = weight
+
+    def on_train_batch_start(self, batch, batch_idx):
+        self.weigh(1.0)
+
+    def on_before_backward(self, loss):
+        self.weigh(-0.5)
+
+
+class ReadsItsOwner(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, owner):
+        context.owner = owner
+        return x.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient * context.owner.weight, None
+
+
+class WeighsAFunctionAfterTheLoss(WeighsAHookAfterTheLoss):
+    network = stack_that(lambda self, block, x: ReadsItsOwner.apply(block(x), self))
+
+
+WEIGHTS = {}
+
+
+def weighed(gradient):
+    return gradient * WEIGHTS["gradient"]
+
+
+class ReadsAGlobal(Reversal):
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(context, gradient):
+        return weighed(gradient)
+
+
+class SetsAGlobalAfterTheLoss(WeighsAHookAfterTheLoss):
+    network = stack_that(lambda self, block, x: ReadsAGlobal.apply(block(x)))
+
+    def weigh(self, weight):
+        WEIGHTS["gradient"] = weight
+
+
+class ReadsWhatItSaved(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, weight):
+        context.save_for_backward(x)
+        context.weight = weight
+        return x.sin()
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient * torch.cos(*context.saved_tensors) * context.weight, None
+
+
+class SavesAWeightForBackward(Plain):
+    network = stack_that(lambda self, block, x: ReadsWhatItSaved.apply(block(x), 0.5))
 
 
 HABITS = [

@@ -37,6 +37,7 @@ def test_a_habit_gives_stock_lightnings_result(graphs, habit):
         (blind_spots.CachesADraw, ["net"]),
         (blind_spots.RebindsItsForward, ["forward", "net"]),
         (blind_spots.KeepsABoundedQueue, ["net.blocks.0", "net.blocks.1"]),
+        (blind_spots.SavesAWeightForBackward, ["net"]),
     ],
 )
 def test_a_blind_spot_costs_only_the_replay_that_it_must(graphs, habit, parts):
