@@ -9,8 +9,8 @@ from tests.helpers import ROOT
 
 # A part may import only those before it.
 ORDER = """
-errors notices files progress ranks internals callbacks graphs optim precision models data modules numerics plugins
-trainer export config report run profiling study diagnosis cli __main__
+errors notices files garbage progress ranks internals callbacks graphs optim precision models data modules numerics
+plugins trainer export config report run profiling study diagnosis cli __main__
 """
 # What a part knows nothing of, though it comes later in the order.
 STRANGERS = {"report": "torch lightning", "optim": "lightning", "graphs": "lightning"}

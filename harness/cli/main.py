@@ -4,14 +4,15 @@ import gc
 import io
 import os
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from importlib import import_module
 
 import harness
 from harness.config.options import shipped_configs
 from harness.errors import Diverged, HarnessError, Interrupted, unknown
 from harness.files import cache_folder
+from harness.garbage import collection_paused
 from harness.precision.modes import MODES
 from harness.progress import ForgivingStderr
 from harness.run import slurm
@@ -44,17 +45,6 @@ def overview() -> str:
     )
 
 
-@contextmanager
-def _uncollected() -> Iterator[None]:
-    """What is imported stays for good, and searching it for garbage takes a fifth of the start-up."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
-
-
 def main(arguments: Sequence[str] | None = None) -> int:
     command, *rest = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -70,8 +60,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with signals_as_errors():
             if command not in COMMANDS:
                 raise unknown("command", command, COMMANDS)
-            with _uncollected() if arguments is None else nullcontext():  # a caller's objects must stay collectable
+            # What is imported stays for good, and searching it for garbage takes a fifth of the start-up.
+            with collection_paused():
                 module = import_module(f"harness.cli.{COMMANDS[command][0]}")
+                if arguments is None:  # a caller's objects must stay collectable
+                    gc.freeze()
             return module.main(command, rest)
     except HarnessError as error:
         # All ranks stop together on these. Any status but 0 would have the launcher kill the rank that writes.

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from harness.garbage import collection_paused
 from harness.internals.autograd import leave_pool, own_blas_scratch
 
 Result = TypeVar("Result")
@@ -47,7 +48,7 @@ class Recorder:
 
     def _capture(self, work: Callable[[], Result], handle: Any) -> tuple[torch.cuda.CUDAGraph, Result]:
         graph = torch.cuda.CUDAGraph()
-        with self._on_own_stream(), _collection_paused():
+        with self._on_own_stream(), collection_paused():  # freeing an old graph would spoil a capture
             with torch.inference_mode(False):  # the generator keeps the tensors that this makes
                 graph.capture_begin(
                     handle, capture_error_mode="thread_local"
@@ -112,18 +113,6 @@ class Recorder:
 
 def recorder_for(device: torch.device, on_capture: Callable[[], None]) -> Recorder | None:
     return Recorder(device, on_capture) if device.type == "cuda" else None
-
-
-@contextmanager
-def _collection_paused() -> Iterator[None]:
-    """Freeing an old graph would spoil a capture."""
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if collecting:
-            gc.enable()
 
 
 @contextmanager
