@@ -133,8 +133,9 @@ class Segment:
                 NotReplayable("it rebinds a tensor's .data" if moved else "it returns a view of an input or a weight")
             )
             return outputs
-        # Copies, so that each hook hears only of the gradients that come from outside the graph.
-        outputs = [output.clone() if output.requires_grad and len(outputs) > 1 else output for output in outputs]
+        # So that each hook hears only of gradients from outside the graph. Inductor may have saved any output.
+        apart = Tensor.clone if self.is_compiled else _Alias.apply
+        outputs = [apart(output) if output.requires_grad and len(outputs) > 1 else output for output in outputs]
         for at, output in enumerate(outputs):
             if output.requires_grad and output.grad_fn:
                 output.grad_fn.register_prehook(partial(self._hear, at))
@@ -219,6 +220,19 @@ class Segment:
     def disown(self) -> None:
         self.settings.disown()
         self._give_up = lambda error: None
+
+
+class _Alias(torch.autograd.Function):
+    """The same memory behind a node of its own, which, unlike a view's, survives an edit in place."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> Tensor | None:
+        return gradient
 
 
 class _NotYet(Exception):

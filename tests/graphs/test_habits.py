@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import harness
+from harness.graphs.segment import Segment
 from tests.graphs import blind_spots, habits
 from tests.helpers import fitted, flat, relative_error
 
@@ -80,6 +81,34 @@ def test_a_weak_penalty_on_the_weights_is_not_rounded_away(graphs, first_step):
 def test_gradients_that_nothing_adds_to_stay_in_half_precision(graphs):
     module = train(harness.Trainer, habits.Plain, graphs, precision="bf16-master")
     assert module.trainer.precision_plugin.gradients_may_stay_narrow
+
+
+def test_the_warm_up_does_not_copy_an_activation_that_the_network_hands_out(graphs, monkeypatch):
+    computed, run = [], Segment._run
+
+    def spy(segment, inputs):
+        outputs = run(segment, inputs)
+        computed.append({each.data_ptr() for each in outputs})
+        return outputs
+
+    class HandsOut(habits.Net):
+        def forward(self, x):
+            hidden = self.hidden(x)
+            return self.last(hidden), hidden
+
+    class Watches(habits.Plain):
+        network = HandsOut
+
+        def loss(self, batch):
+            result, hidden = self.net(batch[0])
+            if computed:
+                self.seen.append(hidden.data_ptr() in computed.pop())
+            return (result - batch[1]).square().mean()
+
+    monkeypatch.setattr(Segment, "_run", spy)
+    module = train(harness.Trainer, Watches, graphs, limit_val_batches=0)
+    assert module.trainer.summary["replay"]["training"] == ["net"]
+    assert set(module.seen) == {True}
 
 
 @pytest.mark.parametrize("habit", [habits.Plain, habits.BranchesOnValues, habits.HasMetricsAndOwnForward])
