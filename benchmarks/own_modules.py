@@ -118,6 +118,8 @@ def main() -> None:
     parser.add_argument("--contenders", nargs="+", default=[*CONTENDERS, *BUILT_IN], choices=[*CONTENDERS, *BUILT_IN])
     parser.add_argument("--profile", type=Path, help="A folder for a table of each contender's kernels.")
     given = parser.parse_args()
+    if given.profile:
+        given.profile.mkdir(parents=True, exist_ok=True)
     jobs: dict[tuple[str, str], Any] = {}
     for contender in given.contenders:
         for name in ["vgg16"] if contender in BUILT_IN else ["ResNet-50"] if "DDP" in contender else given.networks:
