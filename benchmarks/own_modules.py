@@ -136,6 +136,8 @@ def main() -> None:
         for name in dict.fromkeys(name for name, _ in jobs):  # together they would not fit the GPU
             results |= contest({key: job for key, job in jobs.items() if key[0] == name})
     print(report(results, list(given.networks)))
+    if failed := [" ".join(key) for key in jobs if key not in results]:
+        raise SystemExit(f"No figures for {'; '.join(failed)}. The errors are above the tables.")
 
 
 if __name__ == "__main__":
