@@ -25,7 +25,7 @@ from benchmarks import networks, peers
 from benchmarks.clock import machine, markdown
 from benchmarks.turns import Figures, Turn, contest
 from harness.callbacks import GpuMemory
-from harness.run.quiet import quieten
+from harness.cli.quiet import quieten
 from harness.run.run import Run
 
 MIXED, MASTER = {"precision": "bf16-mixed"}, {"precision": "bf16-master"}

@@ -24,7 +24,7 @@ from torchvision.transforms import v2
 
 from benchmarks.clock import Clock, clean_slate, machine, now
 from benchmarks.jpegs import CLASSES, write_jpegs
-from harness.run.quiet import quieten
+from harness.cli.quiet import quieten
 from harness.run.run import Run
 
 CROPS = {"data.random_crop": 0.08, "data.flip": True}

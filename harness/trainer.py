@@ -13,15 +13,15 @@ from harness import notices
 from harness.callbacks import GpuMemory, StepTimer, bottleneck
 from harness.data.feed import is_streamed
 from harness.errors import require, setting
+from harness.features.health import Health
+from harness.features.thawing import Thawing
 from harness.internals.trainer import own_precision, tolerating_new_tf32_switch
-from harness.plugins.health import Health
-from harness.plugins.precision import ModePrecision
-from harness.plugins.record import SUMMARY_FORMAT, Record, machine
-from harness.plugins.replay import Replay
-from harness.plugins.switches import Switches
-from harness.plugins.thawing import Thawing
-from harness.plugins.waits import NoWaits
 from harness.precision.modes import find_mode, read_loss_scale
+from harness.precision.plugin import ModePrecision
+from harness.precision.switches import Switches
+from harness.step.replay import Replay
+from harness.step.waits import NoWaits
+from harness.tracking.record import SUMMARY_FORMAT, Record, machine
 
 _TIMERS = (StepTimer, GpuMemory)
 Arguments = ParamSpec("Arguments")

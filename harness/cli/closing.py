@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from harness.report.metrics import is_own
-from harness.run.findings import PER_CLASS
 from harness.run.folder import BEST_CHECKPOINT, LAST_CHECKPOINT, pasteable
+from harness.tracking.class_results import PER_CLASS
 
 Row = tuple[str, str]
 _SHARES = [f"{stage}/{name}" for stage in ("train", "val", "test") for name in ("acc", "top5")]

@@ -9,15 +9,15 @@ from contextlib import suppress
 from importlib import import_module
 
 import harness
+from harness.cluster import slurm
+from harness.cluster.launch import is_first_process
+from harness.cluster.signals import Warned, signals_as_errors
 from harness.config.options import shipped_configs
 from harness.errors import Diverged, HarnessError, Interrupted, unknown
 from harness.files import cache_folder
 from harness.garbage import collection_paused
 from harness.precision.modes import MODES
 from harness.progress import ForgivingStderr
-from harness.run import slurm
-from harness.run.launch import is_first_process
-from harness.run.signals import Warned, signals_as_errors
 
 # Each command's module, imported only when it runs, and its job.
 COMMANDS = {

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from harness.cli.closing import closing_rows, print_rows
+from harness.cli.quiet import quieten
+from harness.cluster import slurm
+from harness.cluster.launch import end_with_launcher
 from harness.config.options import Options, from_arguments, last
 from harness.data.feed import feed_of
 from harness.notices import notice
-from harness.run import slurm
 from harness.run.folder import config_text
-from harness.run.launch import end_with_launcher
-from harness.run.quiet import quieten
 from harness.run.resume import find_origin
 from harness.run.run import Run
 

@@ -9,15 +9,15 @@ import torch
 from torch import Tensor, fx, nn
 
 from harness.graphs import reading
-from harness.graphs.blocks import compile_blocks
 from harness.graphs.captured import Captured, Pattern, Roles, Slot
 from harness.graphs.delivery import StandIn
-from harness.graphs.layout import reordered_inputs, use_channels_last
 from harness.graphs.obstacles import NotReplayable
+from harness.graphs.passes.blocks import compile_blocks
+from harness.graphs.passes.layout import reordered_inputs, use_channels_last
+from harness.graphs.passes.stems import fold_stems
+from harness.graphs.passes.views import split_off_views
 from harness.graphs.replayed_call import ReplayedCall
 from harness.graphs.settings import Settings
-from harness.graphs.stems import fold_stems
-from harness.graphs.views import split_off_views
 from harness.internals.autograd import backward_id, storage_id, version
 from harness.internals.pytorch import any_gradient_hooks
 

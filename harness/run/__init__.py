@@ -1,1 +1,1 @@
-"""From options to an assembled Trainer; the run folder, checkpoints and resume."""
+"""A command's run: its folder, resuming it, and its summary."""

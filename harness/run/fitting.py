@@ -11,22 +11,22 @@ from lightning.pytorch import Callback, LightningDataModule, LightningModule, Tr
 from lightning.pytorch.callbacks import WeightAveraging
 from torch import Tensor
 
+from harness.checkpoint.continuation import Continuation
+from harness.checkpoint.saving import Saver
+from harness.checkpoint.storage import TRAINING_WEIGHTS, CheckpointFiles
+from harness.cluster.signals import StopRequest
 from harness.config.settings import Settings
 from harness.data.feed import feed_of
 from harness.errors import Diverged
+from harness.features.averaging import MovingAverage
+from harness.features.last_step import LastStep, same_values
+from harness.features.monitoring import MisspeltTags, Monitor
 from harness.internals.loops import stopped_early
 from harness.notices import notice
 from harness.ranks import gather
-from harness.run.averaging import MovingAverage
-from harness.run.checkpoints import TRAINING_WEIGHTS, CheckpointFiles
-from harness.run.continuation import Continuation
 from harness.run.folder import BEST_CHECKPOINT, LAST_CHECKPOINT
-from harness.run.last_step import LastStep, same_values
-from harness.run.logger import RunLogger
-from harness.run.monitor import MisspeltTags, Monitor
 from harness.run.resume import Origin
-from harness.run.saving import Saver
-from harness.run.signals import StopRequest
+from harness.tracking.logger import RunLogger
 
 
 class Fitting:

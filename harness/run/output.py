@@ -6,10 +6,10 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
+from harness.cluster.slurm import JOB
 from harness.errors import HarnessError, InputError
 from harness.files import persist, replacing, write_json, write_text
 from harness.notices import notice
-from harness.run.events import EVENT_FILES, EventFile
 from harness.run.folder import (
     CONFIG,
     LAST_CHECKPOINT,
@@ -21,7 +21,7 @@ from harness.run.folder import (
     locked,
     read_summary,
 )
-from harness.run.slurm import JOB
+from harness.tracking.events import EVENT_FILES, EventFile
 
 
 class Output:

@@ -7,20 +7,20 @@ from lightning.pytorch import Callback
 
 from harness import notices
 from harness.callbacks import cadence
+from harness.checkpoint.initial_weights import InitialWeights
+from harness.checkpoint.storage import CHECKPOINT_FORMAT, CheckpointFiles, to_continue
+from harness.cluster.signals import StopRequest
 from harness.config.options import Options
 from harness.data.feed import feed_of
 from harness.errors import naming_flags
-from harness.plugins.observers import mark_passive
 from harness.run.assembly import build_data, build_module, check_splits
 from harness.run.changes import check_changes, has_work_left
-from harness.run.checkpoints import CHECKPOINT_FORMAT, CheckpointFiles, to_continue
 from harness.run.failures import explained
 from harness.run.fitting import Fitting
-from harness.run.initial_weights import InitialWeights
-from harness.run.logger import RunLogger
 from harness.run.resume import check_weights_fit, find_origin
-from harness.run.signals import StopRequest
-from harness.run.trainer import build_trainer, data_request, requeue_signal
+from harness.run.trainer_arguments import build_trainer, data_request, requeue_signal
+from harness.step.observers import mark_passive
+from harness.tracking.logger import RunLogger
 from harness.trainer import as_list
 
 

@@ -9,6 +9,8 @@ import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
+from harness.checkpoint.storage import read_checkpoint
+from harness.checkpoint.weight_files import WeightFile, read_weights
 from harness.config.imports import announcing
 from harness.config.options import Options, from_mapping, last, single, without
 from harness.config.parser import Config
@@ -16,9 +18,7 @@ from harness.config.yaml_text import read_yaml
 from harness.errors import require
 from harness.notices import notice
 from harness.precision.modes import find_mode
-from harness.run.checkpoints import read_checkpoint
 from harness.run.folder import CONFIG, LAST_CHECKPOINT, kept_checkpoint, pasteable, read_summary, revision
-from harness.run.weight_files import WeightFile, read_weights
 
 _TRAINING_ONLY = """
 cuda_graph compile loss_scale test_after_fit init_from ema monitor monitor_goal patience data.transform

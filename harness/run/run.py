@@ -8,18 +8,18 @@ from typing import Any
 from lightning.pytorch import Callback
 
 from harness import notices
+from harness.cluster.takeover import taking_over
 from harness.config.options import Options
 from harness.errors import Diverged, HarnessError, naming_flags
+from harness.export.predictions import save_predictions
 from harness.ranks import gather
 from harness.report.metrics import stage_of
 from harness.run.failures import explained
-from harness.run.findings import save_findings
 from harness.run.folder import locked, revision
 from harness.run.output import Output
 from harness.run.parts import RunParts
-from harness.run.predictions import save_predictions
 from harness.run.summary import hyperparameters, run_label, summarise
-from harness.run.takeover import taking_over
+from harness.tracking.class_results import save_findings
 
 
 class Run(RunParts):

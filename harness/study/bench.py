@@ -18,8 +18,8 @@ from harness.errors import require
 from harness.internals.pytorch import count_as_stepped
 from harness.internals.trainer import intercept_step, repeat_step
 from harness.modules.classifier import Classifier
-from harness.plugins.precision import ModePrecision
-from harness.plugins.switches import tf32_in_use
+from harness.precision.plugin import ModePrecision
+from harness.precision.switches import tf32_in_use
 from harness.profiling.clock import synchronized_clock
 from harness.profiling.endless import Endless, endless
 from harness.run.run import Run

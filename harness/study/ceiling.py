@@ -2,7 +2,7 @@
 
 import torch
 
-from harness.plugins.switches import tf32_in_use
+from harness.precision.switches import tf32_in_use
 from harness.profiling.clock import synchronized_clock
 
 

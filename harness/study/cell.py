@@ -5,10 +5,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from harness.cli.quiet import quieten
 from harness.config.parser import Config
 from harness.errors import Diverged, InputError, OutOfMemory, require
-from harness.plugins.record import machine
-from harness.run.quiet import quieten
 from harness.run.run import Run
 from harness.study.bench import Bench
 from harness.study.compare import Compare, MissingMetric
@@ -16,6 +15,7 @@ from harness.study.plan import Cell, Plan, cell_key
 from harness.study.samples import built_in_description
 from harness.study.sharing import SharedGpu
 from harness.study.trial import needs_trial, try_out
+from harness.tracking.record import machine
 
 _KEPT = ("batch_size", "loss_scale", "optimizers", "environment", "replay", "notices", "bottleneck")
 

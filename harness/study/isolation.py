@@ -18,8 +18,8 @@ from typing import Any
 import cloudpickle
 import psutil
 
+from harness.cluster.signals import Stop
 from harness.errors import HarnessError, InputError, Interrupted
-from harness.run.signals import Stop
 
 # Imported once by a server that never touches the GPU, and inherited by each cell that it forks.
 _PRELOADED = ["harness.study.cell", "torch._dynamo", "torch.utils.tensorboard", "torchvision"]

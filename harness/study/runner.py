@@ -5,6 +5,7 @@ import sys
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from harness.cluster.signals import Stop
 from harness.config.options import Options
 from harness.errors import HarnessError, Interrupted, require
 from harness.progress import progress_bar
@@ -14,7 +15,6 @@ from harness.report.page import write_report
 from harness.report.results import Study
 from harness.report.verdict import judge
 from harness.run.folder import locked
-from harness.run.signals import Stop
 from harness.study.identity import digest
 from harness.study.isolation import isolated
 from harness.study.plan import Cell, Plan, make_plan

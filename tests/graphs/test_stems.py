@@ -10,7 +10,8 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 import harness
-from harness.graphs import segment, stems
+from harness.graphs import segment
+from harness.graphs.passes import stems
 from harness.internals.dynamo import Traces
 from tests.graphs import habits
 from tests.graphs.test_habits import train

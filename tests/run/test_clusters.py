@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from harness.run import votes
+from harness.cluster import agreement as votes
 from tests.helpers import LAST, RUN, SUBJECTS, TINY, cli, run, summary
 from tests.run.processes import ended, srun
 from tests.run.subjects import OWN

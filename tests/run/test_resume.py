@@ -14,9 +14,9 @@ import pytest
 import torch
 
 from harness import files
+from harness.checkpoint.storage import read_checkpoint
 from harness.errors import InputError
 from harness.run import folder
-from harness.run.checkpoints import read_checkpoint
 from tests import subjects
 from tests.helpers import LAST, RUN, SUBJECTS, TINY, cli, curve, flat, run, start, summary, weights, write_images
 from tests.run.processes import in_new_process, status_of, wait_for

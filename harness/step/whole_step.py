@@ -14,8 +14,8 @@ from harness.graphs.recorder import Recorder, Replay
 from harness.internals.pytorch import has_gradient_hooks, has_hooks, module_state
 from harness.internals.trainer import Step, count_steps, logs_this_step
 from harness.optim.casting import map_tensors
-from harness.plugins.held_logs import HeldLogs
-from harness.plugins.precision import ModePrecision
+from harness.precision.plugin import ModePrecision
+from harness.step.held_logs import HeldLogs
 
 _MAX_SHAPES = 8
 _MAX_FRUITLESS_CHANGES = 8

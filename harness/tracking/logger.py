@@ -9,8 +9,8 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_only
 from tensorboard.compat.proto.summary_pb2 import Summary
 
-from harness.run.events import EventFile
-from harness.run.hparams import hparams_tab
+from harness.tracking.events import EventFile
+from harness.tracking.hparams import hparams_tab
 
 
 class RunLogger(TensorBoardLogger):

@@ -11,7 +11,7 @@ from harness.notices import notice
 from harness.numerics.culprit import find_culprit, first_bad_weight
 from harness.optim.counters import Reading
 from harness.optim.scaler import COLLAPSED_SCALE
-from harness.plugins.precision import ModePrecision
+from harness.precision.plugin import ModePrecision
 from harness.ranks import gather
 
 BAD_LOSSES_LIMIT = 3

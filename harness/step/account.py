@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from harness.graphs.keyed_work import SteadyWork
 from harness.graphs.networks import Networks
-from harness.graphs.steady import SteadyWork
 from harness.notices import notice
-from harness.plugins.whole_step import WholeStep
+from harness.step.whole_step import WholeStep
 
 # Failing to trace these only leaves the loss out of what is compiled.
 _STEPS = ("training_step", "training_loss")

@@ -15,23 +15,23 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from harness.callbacks import GpuMemory, StepTimer
 from harness.data.loader import ImageLoader
 from harness.errors import InputError, setting
+from harness.features.scoped import Scoped
 from harness.graphs import recorder
+from harness.graphs.keyed_work import SteadyWork
 from harness.graphs.networks import Networks, holds_compiled
 from harness.graphs.obstacles import explain
 from harness.graphs.settings import Settings
-from harness.graphs.steady import SteadyWork
 from harness.internals.ddp import keep_gradients_in_buckets, wrap_in_quick_ddp
 from harness.internals.overhead import skip_batch_transfer
 from harness.internals.trainer import Step, compiled_by_user, intercept_step
 from harness.modules.classifier import Classifier
 from harness.modules.manual import ManualModule
 from harness.notices import notice
-from harness.plugins.held_logs import HeldLogs
-from harness.plugins.observers import Observers, has_own_network
-from harness.plugins.precision import ModePrecision
-from harness.plugins.replay_account import Account
-from harness.plugins.scoped import Scoped
-from harness.plugins.whole_step import WholeStep
+from harness.precision.plugin import ModePrecision
+from harness.step.account import Account
+from harness.step.held_logs import HeldLogs
+from harness.step.observers import Observers, has_own_network
+from harness.step.whole_step import WholeStep
 
 # With cuda_graph=True, the batches after which something must have been replayed.
 _PATIENCE = 100

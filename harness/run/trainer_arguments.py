@@ -10,17 +10,17 @@ from lightning.pytorch.plugins import CheckpointIO, Precision
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
+from harness.checkpoint.storage import is_remote
+from harness.cluster.evaluation import ExactEvaluation, check_strategy
+from harness.cluster.launch import layout
+from harness.cluster.signals import slurm_warning
 from harness.config.parser import Config
 from harness.data.request import DataRequest
 from harness.errors import InputError, require
 from harness.notices import notice
-from harness.plugins.observers import is_own_network, is_passive
-from harness.run.checkpoints import is_remote
-from harness.run.distributed import ExactEvaluation, check_strategy
-from harness.run.launch import layout
-from harness.run.logger import RunLogger
-from harness.run.progress import Progress
-from harness.run.signals import slurm_warning
+from harness.step.observers import is_own_network, is_passive
+from harness.tracking.logger import RunLogger
+from harness.tracking.progress_bar import Progress
 from harness.trainer import Trainer, as_list
 
 DEFAULT_EPOCHS = 5

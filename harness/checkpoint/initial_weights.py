@@ -8,9 +8,9 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
+from harness.checkpoint.weight_files import WeightFile
 from harness.errors import require
 from harness.notices import notice
-from harness.run.weight_files import WeightFile
 
 _DEEPEST_PREFIX, _NAMED = 3, 8
 

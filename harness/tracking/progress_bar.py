@@ -8,7 +8,7 @@ from lightning.pytorch.callbacks import ProgressBar
 from tqdm import tqdm
 
 from harness.progress import progress_bar
-from harness.run.logger import RunLogger
+from harness.tracking.logger import RunLogger
 
 
 class Progress(ProgressBar):

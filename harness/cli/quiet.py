@@ -5,9 +5,9 @@ import warnings
 
 from tqdm import tqdm
 
+from harness.cluster.launch import is_first_process
 from harness.notices import LOGGER
 from harness.progress import ForgivingStderr
-from harness.run.launch import is_first_process
 
 _NOISE = (
     r"`isinstance\(treespec, LeafSpec\)` is deprecated",

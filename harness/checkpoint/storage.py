@@ -13,10 +13,10 @@ import fsspec
 import torch
 from lightning.pytorch.plugins.io import CheckpointIO
 
+from harness.checkpoint.loadable import plain_checkpoint
 from harness.errors import HarnessError, InputError, require
 from harness.files import check_format, persist, replacing
 from harness.notices import notice
-from harness.run.plain import plain_checkpoint
 
 CHECKPOINT_FORMAT = 1
 # `state_dict` holds the weights that were evaluated. Where training goes on from others, this key holds those.

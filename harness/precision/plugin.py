@@ -21,11 +21,11 @@ from harness.optim.counters import Counters
 from harness.optim.one_pass import OnePassOptimizer, parameters_of
 from harness.optim.rule import UpdateRule
 from harness.optim.working_copies import WorkingCopies
-from harness.plugins.code_names import uses_argument
-from harness.plugins.gradient_hooks import TrueGradientHooks
-from harness.plugins.observers import Observers
 from harness.precision.arithmetic import Arithmetic
+from harness.precision.gradient_hooks import TrueGradientHooks
 from harness.precision.modes import LossScale, Mode
+from harness.step.code_names import uses_argument
+from harness.step.observers import Observers
 
 Context = Callable[[], AbstractContextManager]
 

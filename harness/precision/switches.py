@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from harness.errors import require, setting
 from harness.notices import notice
-from harness.plugins.observers import has_own_network
+from harness.step.observers import has_own_network
 
 
 def tf32_in_use() -> dict[str, bool]:

@@ -6,7 +6,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer, callbacks
 
 from harness.modules.classifier import Classifier
 from harness.modules.manual import ManualModule
-from harness.plugins.code_names import names_in
+from harness.step.code_names import names_in
 
 _IN_STEP = ("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step")
 _MODULES_IN_STEP = (

@@ -11,10 +11,10 @@ from lightning.pytorch.callbacks import RichProgressBar, TQDMProgressBar
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch import Tensor
 
+from harness.features.scoped import Scoped
 from harness.internals import overhead
 from harness.internals.patching import wrap
-from harness.plugins.precision import ModePrecision
-from harness.plugins.scoped import Scoped
+from harness.precision.plugin import ModePrecision
 from harness.ranks import HostChannel
 
 _REFRESH_S = 0.2

@@ -1,0 +1,1 @@
+"""Saving and loading checkpoints and weights."""

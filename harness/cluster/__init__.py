@@ -1,0 +1,1 @@
+"""Ranks, signals, SLURM and exact evaluation."""

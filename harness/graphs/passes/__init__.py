@@ -1,0 +1,1 @@
+"""Rewrites of a trace that leave its meaning as it is."""

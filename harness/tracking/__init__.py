@@ -1,0 +1,1 @@
+"""What is recorded of a run: events, hyperparameters, progress and results."""
