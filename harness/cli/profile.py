@@ -12,7 +12,7 @@ from harness.cli.terminal import print_help, print_table, print_wrapped
 from harness.config.options import from_arguments, last, number, without
 from harness.files import replacing, write_json
 from harness.profiling.measure import measure
-from harness.report.drawing import shortened
+from harness.report.render.drawing import shortened
 from harness.report.results import RESULTS, RESULTS_FORMAT
 from harness.study.store import own_folder
 

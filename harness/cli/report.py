@@ -7,10 +7,10 @@ from pathlib import Path
 from harness.cli.terminal import print_studies, print_table, print_wrapped
 from harness.errors import require
 from harness.files import write_json
-from harness.report.drawing import shortened
-from harness.report.page import PAGE, write_report
+from harness.report.render.drawing import shortened
+from harness.report.render.page import PAGE, write_report
+from harness.report.render.side_by_side import runs_table
 from harness.report.results import RESULTS, RESULTS_FORMAT, read_results
-from harness.report.side_by_side import runs_table
 from harness.report.sources import gather
 
 

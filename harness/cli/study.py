@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from harness.cli.terminal import print_help, print_studies
 from harness.config.options import from_arguments, last
 from harness.errors import HarnessError
-from harness.report.page import PAGE
+from harness.report.render.page import PAGE
 from harness.study.flags import OWN_OPTIONS, SHARED_OPTIONS
 from harness.study.runner import run_study
 

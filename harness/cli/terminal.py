@@ -9,10 +9,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from harness.report.analysis import groups_of
+from harness.report.render.tables import table_of
 from harness.report.results import Study
-from harness.report.tables import table_of
-from harness.report.verdict import judge
+from harness.report.stats.analysis import groups_of
+from harness.report.stats.verdict import judge
 
 
 def print_table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

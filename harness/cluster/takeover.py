@@ -7,7 +7,7 @@ from functools import partial
 from lightning.pytorch import Trainer
 
 from harness.cluster.signals import held
-from harness.data.workers import obey_parent_alone
+from harness.data.cache.workers import obey_parent_alone
 from harness.internals.connectors import excuse_write_errors, leave_signals_alone, load_only_what_is_named
 from harness.internals.workers import prepare_workers
 from harness.notices import notice

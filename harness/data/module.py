@@ -11,19 +11,19 @@ from lightning.fabric.utilities import suggested_max_num_workers
 from lightning.pytorch import LightningDataModule
 from torch import Tensor
 
-from harness.data.augment import Augmentation, BatchMaker
-from harness.data.cifar import cifar10
+from harness.data.batches.augment import Augmentation, BatchMaker
+from harness.data.batches.loader import ImageLoader
+from harness.data.batches.normalisation import Normalisation
+from harness.data.batches.pipeline import Pipeline
+from harness.data.batches.residence import MIB, Residence
 from harness.data.feed import Feed
-from harness.data.folder import Folder
-from harness.data.holdout import pack_members
-from harness.data.listing import UNLABELLED
-from harness.data.loader import ImageLoader
-from harness.data.normalisation import Normalisation
-from harness.data.pipeline import Pipeline
 from harness.data.request import DataRequest
-from harness.data.residence import MIB, Residence
 from harness.data.samples import Dataset, Split
-from harness.data.synthetic import count_samples, synthetic
+from harness.data.sources.cifar import cifar10
+from harness.data.sources.folder import Folder
+from harness.data.sources.holdout import pack_members
+from harness.data.sources.listing import UNLABELLED
+from harness.data.sources.synthetic import count_samples, synthetic
 from harness.errors import require
 from harness.files import cache_folder
 from harness.internals.trainer import batches_begun

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from harness.data.holdout import History
+from harness.data.sources.holdout import History
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from harness.numerics.survey import Survey
 from harness.optim.casting import find_kept
 from harness.precision.modes import MODES, Mode, find_mode, read_loss_scale
 from harness.progress import progress_bar
-from harness.report.histograms import histograms
+from harness.report.render.histograms import histograms
 from harness.report.results import RESULTS, RESULTS_FORMAT, read_results
 from harness.run.run import Run
 

@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from harness.errors import either
-from harness.report.histograms import ROLES
+from harness.report.render.histograms import ROLES
 
 TABLE = "layers.txt"
 _ERRORS = ("loss_error", "gradient_error", "update_error")

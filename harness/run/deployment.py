@@ -7,9 +7,9 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 
 from harness.config.options import Options, last
+from harness.data.batches.normalisation import Normalisation
 from harness.data.feed import feed_of
 from harness.data.module import DataRequest, ImageData
-from harness.data.normalisation import Normalisation
 from harness.errors import require
 from harness.export.subject import Subject, on_images, plain
 from harness.run.assembly import build_data, build_module

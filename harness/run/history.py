@@ -5,8 +5,8 @@ from typing import Any
 
 from harness.config.classes import NAMED_DATA
 from harness.config.parser import Config
-from harness.data.holdout import History, unpack_members
 from harness.data.module import DataRequest, ImageData
+from harness.data.sources.holdout import History, unpack_members
 from harness.errors import require
 from harness.notices import notice
 from harness.run.resume import Origin

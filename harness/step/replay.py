@@ -13,7 +13,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from harness.callbacks import GpuMemory, StepTimer
-from harness.data.loader import ImageLoader
+from harness.data.batches.loader import ImageLoader
 from harness.errors import InputError, setting
 from harness.features.scoped import Scoped
 from harness.graphs import recorder

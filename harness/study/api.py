@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from harness.errors import HarnessError, InputError
-from harness.report.page import PAGE
+from harness.report.render.page import PAGE
 from harness.report.results import read_results
 from harness.study.arguments import as_options, naming_arguments, shown
 from harness.study.runner import run_study

@@ -9,11 +9,11 @@ from harness.cluster.signals import Stop
 from harness.config.options import Options
 from harness.errors import HarnessError, Interrupted, require
 from harness.progress import progress_bar
-from harness.report.analysis import groups_of
-from harness.report.groups import varied_text
-from harness.report.page import write_report
+from harness.report.render.page import write_report
 from harness.report.results import Study
-from harness.report.verdict import judge
+from harness.report.stats.analysis import groups_of
+from harness.report.stats.groups import varied_text
+from harness.report.stats.verdict import judge
 from harness.run.folder import locked
 from harness.study.identity import digest
 from harness.study.isolation import isolated

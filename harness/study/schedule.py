@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from itertools import groupby
 
-from harness.report.analysis import groups_of
-from harness.report.findings import findings_of, undecided
 from harness.report.results import Study
-from harness.report.sequential import FIRST_LOOK
+from harness.report.stats.analysis import groups_of
+from harness.report.stats.findings import findings_of, undecided
+from harness.report.stats.sequential import FIRST_LOOK
 from harness.study.plan import Cell, Plan, cell_key
 
 

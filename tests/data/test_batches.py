@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch.utils.data import DistributedSampler
 
-from harness.data.augment import Augmentation, BatchMaker
-from harness.data.loader import ImageLoader
+from harness.data.batches.augment import Augmentation, BatchMaker
+from harness.data.batches.loader import ImageLoader
 from harness.data.samples import Split
 
 MEAN, STD = np.array([0.4, 0.5, 0.6]), np.array([0.2, 0.25, 0.3])

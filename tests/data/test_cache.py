@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from harness import notices
-from harness.data import decoding, images
+from harness.data.cache import decoding, images
 from harness.data.module import ImageData
 from harness.errors import InputError
 from tests.helpers import write_images

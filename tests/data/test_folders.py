@@ -17,8 +17,8 @@ import torch
 from PIL import Image
 from torchvision.datasets import CIFAR10
 
-from harness.data import images
-from harness.data.images import read_image
+from harness.data.cache import images
+from harness.data.cache.images import read_image
 from harness.data.module import ImageData
 from harness.errors import InputError
 from tests.helpers import SUBJECTS, flat, run, weights, write_images

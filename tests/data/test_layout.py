@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from harness import notices
-from harness.data.listing import list_everything, list_folder
+from harness.data.sources.listing import list_everything, list_folder
 from harness.errors import InputError
 
 

@@ -12,10 +12,10 @@ from torchvision.transforms import RandomResizedCrop, v2
 from torchvision.transforms.v2 import functional as reference
 
 from harness.data import module
-from harness.data.colour import blend_weights, draw_jitter, jitter
-from harness.data.crop import crop_table, crop_with_kernel, crop_with_torch, draw_boxes
-from harness.data.images import Frame
-from harness.data.mixing import Mix
+from harness.data.batches.colour import blend_weights, draw_jitter, jitter
+from harness.data.batches.crop import crop_table, crop_with_kernel, crop_with_torch, draw_boxes
+from harness.data.batches.mixing import Mix
+from harness.data.cache.images import Frame
 from harness.data.module import DataRequest, ImageData
 from harness.errors import InputError
 from tests.helpers import flat, relative_error, run, write_images

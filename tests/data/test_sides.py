@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from harness import notices
-from harness.data.folder import folder_fingerprint
-from harness.data.holdout import History, draw, unpack_members
 from harness.data.module import DataRequest, ImageData
+from harness.data.sources.folder import folder_fingerprint
+from harness.data.sources.holdout import History, draw, unpack_members
 from harness.errors import InputError
 
 CLASSES = ["cat", "dog"]

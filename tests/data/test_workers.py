@@ -11,10 +11,10 @@ import numpy as np
 import psutil
 import pytest
 
-from harness.data import decoding
-from harness.data.decoding import FileImages
-from harness.data.images import Frame
-from harness.data.workers import obey_parent_alone
+from harness.data.cache import decoding
+from harness.data.cache.decoding import FileImages
+from harness.data.cache.images import Frame
+from harness.data.cache.workers import obey_parent_alone
 from tests.helpers import write_images
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it needs sigtimedwait and fork")

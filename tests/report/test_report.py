@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from harness.report.analysis import groups_of
-from harness.report.tables import burn_in_text
-from harness.report.verdict import judge
+from harness.report.render.tables import burn_in_text
+from harness.report.stats.analysis import groups_of
+from harness.report.stats.verdict import judge
 from tests.helpers import cli
 from tests.report.studies import results
 

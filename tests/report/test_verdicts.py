@@ -9,12 +9,12 @@ import pytest
 from scipy import stats
 
 from harness.errors import InputError
-from harness.report import plots
-from harness.report.analysis import groups_of
 from harness.report.metrics import goal_of, usual_metric
-from harness.report.page import write_report
+from harness.report.render import plots
+from harness.report.render.page import write_report
 from harness.report.results import read_results
-from harness.report.verdict import judge
+from harness.report.stats.analysis import groups_of
+from harness.report.stats.verdict import judge
 from tests.helpers import cli
 from tests.report.studies import drawn, results
 

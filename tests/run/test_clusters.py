@@ -77,7 +77,7 @@ def test_a_rank_ends_with_the_process_that_started_it():
     """It ignores SIGTERM, as one would that hangs in a collective."""
     rank = "launch._GRACE_S = 0; signal.signal(15, signal.SIG_IGN); launch.end_with_launcher()"
     rank += "; print(flush=True); time.sleep(60)"
-    imports = "import os, signal, subprocess, sys, time; from harness.run import launch"
+    imports = "import os, signal, subprocess, sys, time; from harness.cluster import launch"
     start = f"subprocess.run([sys.executable, '-c', '{imports}; {rank}'], env=os.environ | dict(LOCAL_RANK='1'))"
     first = subprocess.Popen(
         [sys.executable, "-c", f"{imports}; launch.end_with_launcher(); {start}"], stdout=subprocess.PIPE

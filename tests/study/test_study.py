@@ -11,7 +11,7 @@ import torch
 
 from harness.callbacks import nvml, step_timer
 from harness.config.options import from_arguments
-from harness.report.analysis import groups_of
+from harness.report.stats.analysis import groups_of
 from harness.study.bench import Bench
 from harness.study.plan import make_plan
 from harness.study.sharing import SharedGpu

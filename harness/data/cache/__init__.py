@@ -1,0 +1,1 @@
+"""Decoded pixels, and the files that keep them."""

@@ -1,0 +1,1 @@
+"""Which pictures there are, with their labels and splits."""

@@ -1,0 +1,111 @@
+"""Single runs next to each other, told apart by the settings in which they differ."""
+
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import PurePath
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.patches import Patch
+
+from harness.report.metrics import is_accuracy, is_own, stage_of
+from harness.report.render.drawing import STYLE, add_legend, panels, png, series_colour, shortened
+from harness.report.render.tables import Table
+from harness.report.runs import RunRecord
+
+_MOST_CURVES = 9
+_TIMINGS = {"step_ms": "Step ms", "samples_per_s": "Samples/s", "data_wait_share": "Waiting for data"}
+_MEMORY = {"memory/allocated_peak_mib": "GPU MiB", "memory/host_rss_mib": "Host MiB"}
+
+
+def names_of(runs: list[RunRecord]) -> list[str]:
+    """Runs of one name get as much of their paths as tells them apart."""
+    names, depth = [run["name"] for run in runs], 0
+    while len(set(names)) < len(names) and depth < 8:
+        depth, counts = depth + 1, Counter(names)
+        for at, run in enumerate(runs):
+            if counts[names[at]] > 1:
+                parts = PurePath(run["folder"]).parts
+                place = "/".join(parts[-depth:])
+                names[at] = place if parts[-1:] == (run["name"],) else f"{run['name']} ({place})"
+    return names
+
+
+def differences(runs: list[RunRecord]) -> dict[str, list[str]]:
+    """A switch that is off equals one that an earlier release did not have."""
+    settings = [run["settings"] for run in runs]
+    values = {key: [each.get(key, "") for each in settings] for one in settings for key in one}
+    found = {key: row for key, row in values.items() if len(set(row)) > 1 and not set(row) <= {"", "false", "0", "0.0"}}
+    devices = [run["summary"].get("environment", {}).get("device", "") for run in runs]
+    return found | ({"device": devices} if len(set(devices) - {""}) > 1 else {})
+
+
+def _figures(run: RunRecord) -> dict[str, Any]:
+    summary = run["summary"]
+    metrics = summary.get("metrics") or {tag: curve[-1][1] for tag, curve in run["curves"].items() if curve}
+    figures = {
+        "Status": summary["status"],
+        "Steps": summary.get("steps"),
+        "Skipped steps": summary.get("skipped_steps"),
+    }
+    figures |= {tag: metrics[tag] for tag in sorted(filter(is_own, metrics))}
+    figures |= {"Train s": summary.get("train_seconds"), "Timed from step": summary.get("timed_from_step") or None}
+    figures |= {title: summary.get("timing", {}).get(key) for key, title in _TIMINGS.items()}
+    return figures | {title: metrics.get(tag) for tag, title in _MEMORY.items()}
+
+
+def _text(name: str, value: Any) -> str:
+    if value is None or isinstance(value, str):
+        return value or ""
+    if (is_accuracy(name) or name == _TIMINGS["data_wait_share"]) and 0 <= value <= 1:
+        return f"{value:.2%}"
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+
+
+def runs_table(runs: list[RunRecord]) -> Table:
+    """A line for each setting that differs and each figure, and a column for each run."""
+    names, figures = names_of(runs), [_figures(run) for run in runs]
+    rows = [[key, *(value or "-" for value in values)] for key, values in differences(runs).items()]
+    for title in dict.fromkeys(title for each in figures for title in each):
+        if any(texts := [_text(title, each.get(title)) for each in figures]):
+            rows.append([title, *texts])
+    notes = [
+        f"{name}: {error}" for name, run in zip(names, runs, strict=True) if (error := run["summary"].get("error"))
+    ]
+    if len({run["summary"].get("data", {}).get("fingerprint") for run in runs} - {None}) > 1:
+        notes.append("These runs did not all see the same data.")
+    if any(run["summary"].get("environment", {}).get("emulated") for run in runs):
+        notes.append("A CPU emulates half precision, so those timings say nothing about a GPU.")
+    if len(runs) > 1:
+        notes.append("Single runs differ by chance too. `harness compare --vary` repeats them, and gives intervals.")
+    return Table(["", *names], rows, notes)
+
+
+def runs_records(runs: list[RunRecord]) -> list[dict[str, Any]]:
+    """For the spreadsheet."""
+    differing = differences(runs)
+    return [
+        {"command": run["summary"]["command"], "name": name, "folder": run["folder"]}
+        | {key: values[at] for key, values in differing.items()}
+        | _figures(run)
+        for at, (name, run) in enumerate(zip(names_of(runs), runs, strict=True))
+    ]
+
+
+def runs_plots(runs: list[RunRecord]) -> Iterator[tuple[str, bytes]]:
+    drawn = {tag for run in runs for tag, curve in run["curves"].items() if len(curve) > 1 or stage_of(tag) == "val"}
+    tags = sorted(drawn, key=lambda tag: (not ("loss" in tag or is_accuracy(tag)), tag))[:_MOST_CURVES]
+    if not tags:
+        return
+    with matplotlib.rc_context(STYLE):
+        figure, all_axes = panels(len(tags))
+        for axes, tag in zip(all_axes, tags, strict=True):
+            for at, run in enumerate(runs):
+                points = np.array(run["curves"].get(tag, ()), dtype=float).reshape(-1, 2)
+                axes.plot(
+                    *points.T, color=series_colour(at), linewidth=1.2, marker="o" if len(points) < 8 else "", ms=4
+                )
+            axes.set(title=shortened(tag, 36), xlabel="Steps")
+        handles = {name: Patch(color=series_colour(at)) for at, name in enumerate(names_of(runs))}
+        yield "The runs' logged curves.", png(add_legend(figure, handles))

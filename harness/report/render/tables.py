@@ -1,0 +1,155 @@
+"""A group's figures as text, for the terminal and the page, and as rows for a spreadsheet."""
+
+import math
+import re
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from harness.report.results import Study
+from harness.report.stats.groups import Group, Row
+from harness.report.stats.wording import difference_text, speedup_text
+
+BURN_IN_POINTS = 4
+
+
+@dataclass(frozen=True)
+class Table:
+    headers: list[str]
+    rows: list[list[str]]
+    notes: list[str]
+
+
+def table_of(group: Group) -> Table:
+    """Columns that no row has a figure for are left out."""
+    columns = _compare_columns(group) if group.study["command"] == "compare" else _bench_columns()
+    columns = {
+        group.noun.capitalize(): lambda row: row.label + (" (emulated)" if row.emulated else ""),
+        "Outcome": _outcome if any(row.failures for row in group.rows) else lambda row: "",
+        "Runs": lambda row: str(len(row.results)) if len({len(each.results) for each in group.rows}) > 1 else "",
+        **columns,
+    }
+    texts = {header: [text(row) for row in group.rows] for header, text in columns.items()}
+    shown = {header: cells for header, cells in texts.items() if any(cells)}
+    return Table(list(shown), [list(cells) for cells in zip(*shown.values(), strict=True)], _notes(group))
+
+
+def _bench_columns() -> dict[str, Callable[[Row], str]]:
+    return {
+        "Median ms": _figure("step_ms"),
+        "p95 ms": _mean("step_p95_ms"),
+        "IQR ms": _mean("step_iqr_ms"),
+        "Wait ms": _mean("data_wait_ms"),
+        "Loop ms": _mean("loop_ms"),
+        "Samples/s": _mean("samples_per_s"),
+        "Speed-up": lambda row: speedup_text(row.speedup),
+        "Allocated MiB": _mean("allocated_mib"),
+        "Reserved MiB": _mean("reserved_mib"),
+        "Host MiB": _mean("host_rss_mib"),
+        "TFLOP/s": _mean("tflops"),
+        "Ceiling TFLOP/s": _mean("ceiling_tflops"),
+        "J/1000 samples": _mean("joules_per_1000"),
+        "Warm-up s": _mean("warmup_s"),
+    }
+
+
+def _compare_columns(group: Group) -> dict[str, Callable[[Row], str]]:
+    level = "anytime" if group.study["judging"].get("sequential") else "95%"
+    percent = 100 if group.is_accuracy else 1
+    return {
+        "Train s": _figure("train_s"),
+        "Train loss": _figure("train_loss"),
+        "GPU MiB": _figure("allocated_mib"),
+        "Host MiB": _figure("host_rss_mib"),
+        "Test s": _figure("test_s"),
+        "Test loss": _figure("test_loss"),
+        "test/acc %": _figure("test_acc", 100),
+        group.metric + (" %" if group.is_accuracy else ""): _figure("metric", percent),
+        "Skipped steps": _figure("skipped_steps"),
+        f"Speed-up ({level})": lambda row: speedup_text(row.speedup),
+        f"Difference ({level})": lambda row: difference_text(group, row.difference),
+    }
+
+
+def _outcome(row: Row) -> str:
+    return ", ".join(f"{status.replace('_', ' ')} ×{count}" for status, count in row.failures.items()) or "finished"
+
+
+def _decimals(value: float) -> int:
+    """Enough for three significant digits."""
+    return min(4, max(0, 2 - math.floor(math.log10(abs(value))))) if value else 0
+
+
+def _mean(figure: str) -> Callable[[Row], str]:
+    def text(row: Row) -> str:
+        mean = row.mean(figure)
+        return "" if mean is None else f"{mean:,.{_decimals(mean)}f}"
+
+    return text
+
+
+def _figure(figure: str, factor: float = 1) -> Callable[[Row], str]:
+    def text(row: Row) -> str:
+        mean, deviation = row.mean(figure), row.deviation(figure)
+        if mean is None:
+            return ""
+        decimals = 1 if figure == "skipped_steps" and deviation else _decimals(factor * mean)
+        decimals = 0 if figure == "skipped_steps" and not deviation else decimals
+        spread = "" if deviation is None else f" ± {factor * deviation:,.{decimals}f}"
+        return f"{factor * mean:,.{decimals}f}{spread}"
+
+    return text
+
+
+def _notes(group: Group) -> list[str]:
+    about: dict[str, list[str]] = {}
+    for row in group.rows:
+        texts = [text for result in row.results for text in (result.get("bottleneck"), *result.get("notices", ()))]
+        # Repeats say the same with other figures.
+        texts = list({re.sub(r"[\d,]+", "", text): text for text in texts if text}.values())
+        texts += [burn_in_text(result) for result in row.finished]
+        if (
+            group.study["command"] == "bench"
+            and (row.mean("skipped_steps") or 0) > 0.05 * (row.mean("timed_steps") or 0) + 10
+        ):
+            texts.append("Many steps overflowed and skipped their update, which makes them look faster.")
+        for text in dict.fromkeys(filter(None, texts)):
+            about.setdefault(text, []).append(row.label)
+    return [f"{', '.join(labels)}: {text}" for text, labels in about.items()]
+
+
+def burn_in_text(result: dict[str, Any]) -> str | None:
+    points = result.get("timeline", [])
+    if len(points) < BURN_IN_POINTS:
+        return None
+    quarter = len(points) // 4
+    early, late = (
+        statistics.fmean(point["step_ms"] for point in part) for part in (points[:quarter], points[-quarter:])
+    )
+    drift = late / early - 1 if early else 0
+    text = f"Over {points[-1]['seconds']:,.0f} s, step time drifted {drift:+.1%} from first quarter to last."
+    if temperatures := [point["temperature_c"] for point in points if point["temperature_c"] is not None]:
+        text += f" Temperature went from {temperatures[0]} °C to a peak of {max(temperatures)} °C."
+    if readings := [point["throttling"] for point in points if point["throttling"] is not None]:
+        reasons = ", ".join(sorted(set().union(*readings)))
+        share = sum(map(bool, readings)) / len(readings)
+        text += f" Throttled in {share:.0%} of readings ({reasons})." if reasons else " No throttling was seen."
+    return text
+
+
+def cell_records(studies: list[Study]) -> list[dict[str, Any]]:
+    """One for each run, for the spreadsheet."""
+    records = []
+    for study in studies:
+        for result in study["cells"]:
+            environment, cell = result.get("environment", {}), result["cell"]
+            records.append(
+                {"command": study["command"], "device": study["machine"]["device"]}
+                | {"model": cell["model"], "batch_size": result.get("batch_size", cell["batch_size"])}
+                | {"kind": cell["kind"], "precision": cell["label"], **cell.get("varied", {}), "seed": cell["seed"]}
+                | {"status": result["status"], "message": result["message"], "metric_name": result.get("metric")}
+                | {key: environment.get(key) for key in ("emulated", "cuda_graph", "compile")}
+                | result.get("figures", {})
+            )
+    return records

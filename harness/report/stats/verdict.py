@@ -1,0 +1,136 @@
+"""Which precision or setting to use, in plain words. What is known comes first."""
+
+from dataclasses import dataclass, field, replace
+
+from harness.report.stats.cautions import parting_text, small_evaluation_set, untuned_outliers
+from harness.report.stats.findings import Finding, findings_of, repeats_needed, undecided, winner_of
+from harness.report.stats.groups import Group, Row
+from harness.report.stats.intervals import MOST_REPEATS
+from harness.report.stats.wording import (
+    change_text,
+    difference_text,
+    failure_text,
+    listed,
+    speedup_text,
+    tolerance_text,
+)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """`repeats_needed` is about how many in all would decide what is left open."""
+
+    headline: str
+    reasons: list[str]
+    use: str | None = None
+    safe: list[str] = field(default_factory=list)
+    unsafe: list[str] = field(default_factory=list)
+    repeats_needed: int | None = None
+
+
+def judge(group: Group) -> Verdict:
+    verdict = _judge_comparison(group) if group.study["command"] == "compare" else _judge_speed(group)
+    failed = [_failure(row) for row in group.rows if row.failures]
+    return replace(verdict, reasons=[*verdict.reasons, *failed, *small_evaluation_set(group), *untuned_outliers(group)])
+
+
+def _failure(row: Row) -> str:
+    message = next(result["message"] for result in row.results if result["status"] != "finished")
+    return f"{row.label} {failure_text(row)}. {message}"
+
+
+def _judge_speed(group: Group) -> Verdict:
+    sound = [row for row in group.rows if not row.failures]
+    if not sound:
+        return Verdict(f"No {group.noun} ran.", [])
+    if any(row.emulated for row in group.rows):
+        return Verdict("No speed conclusion: a CPU emulates half precision. Run this on a GPU.", [])
+    best = min(sound, key=lambda row: row.mean("step_ms") or 0)
+    gain = f", {best.speedup.mean:.2f}× the speed of {group.rows[0].label}" if best.speedup else ""
+    outcome = "was fastest:" if len(sound) > 1 else "took"
+    return Verdict(f"{best.label} {outcome} {best.mean('step_ms'):.3g} ms a step{gain}.", [])
+
+
+def _judge_comparison(group: Group) -> Verdict:
+    baseline, *others = group.rows
+    findings = findings_of(group)
+    winner, open_ = winner_of(group, findings), undecided(group, findings)
+    bad = "unsafe" if group.of_precisions else "worse"
+    unsafe = {row.label: f"it {failure_text(row)}" for row in group.rows if "diverged" in row.failures}
+    unsafe |= {each.row.label: change_text(group, each.row) for each in findings if each.safe is False}
+    safe = [each.row.label for each in findings if each.safe]
+    partings = {row.label: text for row in others if (text := parting_text(group, row))}
+    use, said = None, []
+    if winner:
+        use, said = winner.row.label, [_recommendation(group, winner)]
+    elif others and not baseline.failures and not any(each.could_win for each in findings):
+        beats = "was faster and kept" if group.of_precisions else "was better, or faster with"
+        cause = f"{beats} {group.metric} within the tolerance" if findings else "finished every run"
+        use, said = baseline.label, [f"Use {baseline.label}: no other {group.noun} {cause}."]
+    said += [f"{label} is {bad}: {cause}." for label, cause in unsafe.items() if label != baseline.label]
+    if baseline.failures:
+        said.append(f"The baseline, {baseline.label}, {failure_text(baseline)}, so nothing is judged against it.")
+    elif not others:
+        said.append(f"There is nothing to compare {baseline.label} with.")
+    if safe and not use:
+        verb = "are" if len(safe) > 1 else "is"
+        said.append(f"{listed(safe)} {verb} safe: {group.metric} stays within {tolerance_text(group)}.")
+    said += [f"{each.row.label} trains {_speed(group, each.row)}." for each in open_ if each.faster]
+    said += [text for label, text in partings.items() if label not in unsafe]
+    needed = max(filter(None, (repeats_needed(group, each) for each in open_)), default=None)
+    said += [_doubt(group, open_), _remedy(group, needed)] if open_ else []
+    if not use and (untimed := [each.row for each in findings if each.could_win and not each.row.speedup]):
+        emulated = baseline.emulated or any(row.emulated for row in untimed)
+        said += ["Speed must be measured on a GPU."] if emulated else ["The runs are too short to time."]
+    reasons = [_describe(group, finding) for finding in findings]
+    reasons += [text for label, text in partings.items() if label in unsafe]
+    if partings:
+        reasons.append(
+            f"Paired runs share their weights and batches, so {listed(partings)} changes what training computes. "
+            "`harness diagnose` shows where values overflow or underflow."
+        )
+    return Verdict(" ".join(said), reasons, use, safe, list(unsafe), needed)
+
+
+def _speed(group: Group, row: Row) -> str:
+    assert row.speedup is not None
+    return f"{row.speedup.mean:.2f}× as fast as {group.rows[0].label}"
+
+
+def _recommendation(group: Group, winner: Finding) -> str:
+    row = winner.row
+    if winner.better:
+        return f"Use {row.label}: {change_text(group, row)} than with {group.rows[0].label}."
+    return f"Use {row.label}: it trains {_speed(group, row)}, with {group.metric} within the tolerance."
+
+
+def _doubt(group: Group, open_: list[Finding]) -> str:
+    claims: dict[str, list[str]] = {}
+    for finding in open_:
+        claim = "better" if finding.better is None else "safe" if finding.safe is None else "faster"
+        claims.setdefault(claim, []).append(finding.row.label)
+    questions = [f"{listed(labels)} {'are' if len(labels) > 1 else 'is'} {claim}" for claim, labels in claims.items()]
+    has_intervals = any(each.row.difference and each.row.difference.low is not None for each in open_)
+    cause = "The intervals are too wide" if has_intervals else "There are too few repeats"
+    return f"{cause} to tell whether {', or whether '.join(questions)}."
+
+
+def _remedy(group: Group, needed: int | None) -> str:
+    if needed is None:
+        return "Pass more --repeats, or --repeats auto."
+    if needed > MOST_REPEATS:
+        return f"More than {MOST_REPEATS:,} repeats would be needed, so train for longer or change --tolerance."
+    limited = group.study["judging"].get("sequential")
+    return f"About {needed} repeats would decide." + (" Raise --max_repeats." if limited else "")
+
+
+def _describe(group: Group, finding: Finding) -> str:
+    row = finding.row
+    relation = {True: "within", False: "worse than", None: "which may or may not be within"}[finding.safe]
+    relation = "a gain beyond" if finding.better else relation
+    if row.speedup:
+        speed = f"Speed-up {speedup_text(row.speedup)}."
+    else:
+        speed = "Timings are emulated." if row.emulated or group.rows[0].emulated else "It ran too few steps to time."
+    change = difference_text(group, row.difference, " points" if group.is_accuracy else "")
+    return f"{row.label}: {group.metric} changes by {change}, {relation} {tolerance_text(group)}. {speed}"
