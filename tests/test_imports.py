@@ -9,8 +9,9 @@ from tests.helpers import ROOT
 
 # A part may import only those before it.
 ORDER = """
-errors notices files garbage progress ranks internals callbacks graphs optim precision models data modules numerics
-plugins trainer export config report run profiling study diagnosis cli __main__
+errors notices files garbage progress ranks scoped checkpoint.migrations internals callbacks graphs optim precision
+models data modules numerics step report cluster checkpoint features tracking trainer export config run profiling study
+diagnosis cli __main__
 """
 # What a part knows nothing of, though it comes later in the order.
 STRANGERS = {"report": "torch lightning", "optim": "lightning", "graphs": "lightning"}
@@ -41,9 +42,15 @@ def test_no_module_imports_itself_by_way_of_others():
     graphlib.TopologicalSorter({module: imports(module) & SOURCES.keys() for module in SOURCES}).prepare()
 
 
-@pytest.mark.parametrize("part", sorted({module.split(".")[1] for module in SOURCES}))
+def part_of(module):
+    """A folder, or a module that has a place of its own in the order."""
+    name = module.removeprefix("harness.")
+    return name if name in ORDER.split() else name.partition(".")[0]
+
+
+@pytest.mark.parametrize("part", sorted(set(map(part_of, SOURCES))))
 def test_imports_run_one_way(part):
-    used = set().union(*(imports(module) for module in SOURCES if module.split(".")[1] == part))
+    used = set().union(*(imports(module) for module in SOURCES if part_of(module) == part))
     order = ORDER.split()
-    assert {name.split(".")[1] for name in used & SOURCES.keys()} <= set(order[: order.index(part) + 1])
+    assert set(map(part_of, used & SOURCES.keys())) <= set(order[: order.index(part) + 1])
     assert not {name.split(".")[0] for name in used} & set(STRANGERS.get(part, "").split())

@@ -9,10 +9,10 @@ from lightning.pytorch import LightningModule, Trainer
 
 from harness.data.feed import feed_of
 from harness.errors import require
-from harness.features.scoped import Scoped
 from harness.internals.loops import Position
 from harness.notices import notice
 from harness.ranks import gather
+from harness.scoped import Scoped
 
 
 class Continuation(Scoped):

@@ -9,11 +9,11 @@ from lightning.pytorch import LightningModule, Trainer
 from harness.checkpoint.storage import CheckpointFiles
 from harness.cluster.agreement import Votes
 from harness.cluster.signals import StopRequest
-from harness.features.scoped import Scoped
 from harness.internals.loops import call_when_settled, close_short_epoch
 from harness.internals.trainer import accumulating
 from harness.notices import notice
 from harness.run.folder import LAST_CHECKPOINT, pasteable
+from harness.scoped import Scoped
 
 # An epoch's end is saved only after training for this many times as long as the last save took.
 _TRAINING_PER_SAVE = 50

@@ -12,10 +12,10 @@ from torchmetrics import Metric
 
 from harness.data.feed import feed_of
 from harness.errors import require
-from harness.features.scoped import Scoped
 from harness.internals.connectors import adjust_logging
 from harness.internals.loops import shard_evaluation_without_padding
 from harness.notices import notice
+from harness.scoped import Scoped
 from harness.step.code_names import names_in
 
 _COLLECTIVES = ("all_gather", "all_reduce", "all_to_all", "reduce_scatter", "gather_object", "barrier")

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from harness.checkpoint.storage import TRAINING_WEIGHTS
-from harness.features.scoped import Scoped
 from harness.notices import notice
 from harness.precision.plugin import ModePrecision
+from harness.scoped import Scoped
 
 # A parameter is itself. A buffer may be rebound, so it is its layer and its name.
 Place = Tensor | tuple[nn.Module, str]

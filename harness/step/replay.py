@@ -15,7 +15,6 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from harness.callbacks import GpuMemory, StepTimer
 from harness.data.batches.loader import ImageLoader
 from harness.errors import InputError, setting
-from harness.features.scoped import Scoped
 from harness.graphs import recorder
 from harness.graphs.keyed_work import SteadyWork
 from harness.graphs.networks import Networks, holds_compiled
@@ -28,6 +27,7 @@ from harness.modules.classifier import Classifier
 from harness.modules.manual import ManualModule
 from harness.notices import notice
 from harness.precision.plugin import ModePrecision
+from harness.scoped import Scoped
 from harness.step.account import Account
 from harness.step.held_logs import HeldLogs
 from harness.step.observers import Observers, has_own_network

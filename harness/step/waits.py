@@ -11,11 +11,11 @@ from lightning.pytorch.callbacks import RichProgressBar, TQDMProgressBar
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch import Tensor
 
-from harness.features.scoped import Scoped
 from harness.internals import overhead
 from harness.internals.patching import wrap
 from harness.precision.plugin import ModePrecision
 from harness.ranks import HostChannel
+from harness.scoped import Scoped
 
 _REFRESH_S = 0.2
 

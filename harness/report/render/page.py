@@ -53,7 +53,9 @@ def write_report(folder: Path, studies: list[Study], runs: Sequence[RunRecord] =
     if runs:
         sections.append({"title": "Runs", "tables": [("", runs_table(runs))], "plots": _encoded(runs_plots(runs))})
     used = {result["cell"]["precision"] for study in studies for result in study["cells"]}
-    templates = Environment(loader=PackageLoader("harness.report.render", "."), autoescape=True, undefined=StrictUndefined)
+    templates = Environment(
+        loader=PackageLoader("harness.report.render", "."), autoescape=True, undefined=StrictUndefined
+    )
     page = templates.get_template(PAGE).render(
         title=f"Which {min(nouns, default='precision')} should I use?" if studies else "Runs side by side",
         verdicts=[(title_of(group), judge(group)) for group in groups],
