@@ -9,7 +9,7 @@ from harness.models.torchvision_models import TORCHVISION, find_torchvision, tor
 __all__ = ["TORCHVISION", "Network", "find_network", "is_catalogued"]
 
 _OWN = {
-    name: Network(name, builder, shape, classes)
+    name: Network(name, builder, shape, classes, fixed_python=True)
     for name, builder, shape, classes in (
         ("vgg16", networks.vgg16, (3, 32, 32), 10),
         ("simple_cnn", networks.simple_cnn, (3, 32, 32), 10),

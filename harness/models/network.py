@@ -18,6 +18,7 @@ class Network:
         any_size: It may take images of other sizes than `input_shape`.
         normalisation: The mean and deviation that it was made for. With them, `input_shape` is the default size too.
         build_for_size: Takes the number of classes and a size, if its layers depend on that.
+        fixed_python: Its Python does the same on every step, so that a whole step can be replayed without running it.
     """
 
     name: str
@@ -27,6 +28,7 @@ class Network:
     any_size: bool = False
     normalisation: tuple[tuple[float, ...], tuple[float, ...]] | None = None
     build_for_size: Callable[[int, tuple[int, int]], nn.Module] | None = None
+    fixed_python: bool = False
 
     def make(self, classes: int, size: tuple[int, int] | None) -> nn.Module:
         return self.build_for_size(classes, (size[0], size[1])) if size and self.build_for_size else self.build(classes)

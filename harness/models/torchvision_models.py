@@ -35,7 +35,8 @@ def find_torchvision(name: str, pretrained: bool) -> Network:
         return network
 
     own = ((0.5,), (0.5,)) if name in _HALF_AND_HALF else (tuple(prepare.mean), tuple(prepare.std))
-    return Network(TORCHVISION + name, build, (3, side, side), 1000, True, own if pretrained else None, build)
+    normalisation = own if pretrained else None
+    return Network(TORCHVISION + name, build, (3, side, side), 1000, True, normalisation, build, fixed_python=True)
 
 
 def _vit_size(name: str, size: tuple[int, int]) -> dict[str, int]:

@@ -79,8 +79,10 @@ class Classifier(QuickHookNames, ManualModule):
         )
         require(batchnorm_init == "ones" or not pretrained, "batchnorm_init would overwrite pretrained weights.")
         self.num_classes = num_classes or 10
+        self.fixed_python = False  # whether the network's Python is known to do the same on every step
         if isinstance(network, str):
-            network = find_network(network, pretrained).make(self.num_classes, input_size)
+            entry = find_network(network, pretrained)
+            network, self.fixed_python = entry.make(self.num_classes, input_size), entry.fixed_python
         self.network = network
         self.register_load_state_dict_pre_hook(_name_the_network)
         if not backbone_lr_scale:
