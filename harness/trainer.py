@@ -11,7 +11,7 @@ from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
 from harness import notices
 from harness.callbacks import GpuMemory, StepTimer, bottleneck
-from harness.data.feed import is_streamed
+from harness.data.interface import is_streamed
 from harness.errors import require, setting
 from harness.features.health import Health
 from harness.features.thawing import Thawing

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
-from harness.data.feed import feed_of
+from harness.data.interface import data_info
 from harness.errors import require
 from harness.internals.loops import Position
 from harness.notices import notice
@@ -48,7 +48,7 @@ class Continuation(Scoped):
         if not self.position:
             return
         self._restore_random_state(trainer)
-        follows_trainer = feed_of(trainer.datamodule).split("train") is not None  # type: ignore[attr-defined]
+        follows_trainer = data_info(trainer.datamodule).split("train") is not None  # type: ignore[attr-defined]
         restorable = follows_trainer or self.position.loader_states
         if self.position.batch and not restorable:
             notice(

@@ -8,7 +8,7 @@ from harness.cli.quiet import quieten
 from harness.cluster import slurm
 from harness.cluster.launch import end_with_launcher
 from harness.config.options import Options, from_arguments, last
-from harness.data.feed import feed_of
+from harness.data.interface import data_info
 from harness.notices import notice
 from harness.run.folder import config_text
 from harness.run.resume import find_origin
@@ -25,7 +25,7 @@ def main(command: str, arguments: Sequence[str]) -> int:
     end_with_launcher()
     job = slurm.job_mark(arguments) if command == "fit" and not last(options, "resume") else None
     run = Run(command, _as_requeued(options, job) if job else options, job=job)
-    if run.trainer.is_global_zero and (overview := feed_of(run.data).overview()):
+    if run.trainer.is_global_zero and (overview := data_info(run.data).overview()):
         print_rows([("Data", overview)])
     try:
         run.execute()

@@ -10,7 +10,7 @@ from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from lightning.pytorch.utilities.data import extract_batch_size
 from torchmetrics import Metric
 
-from harness.data.feed import feed_of
+from harness.data.interface import data_info
 from harness.errors import require
 from harness.internals.connectors import adjust_logging
 from harness.internals.loops import shard_evaluation_without_padding
@@ -44,7 +44,7 @@ class ExactEvaluation(Scoped):
         self.undo.callback(self._during_batch.close)
         names = names_in(*pl_module.modules(), *trainer.callbacks)  # type: ignore[attr-defined]
         if collective := next((name for name in sorted(names) if name.startswith(_COLLECTIVES)), None):
-            feed_of(trainer.datamodule).pad_evaluation()  # type: ignore[attr-defined]
+            data_info(trainer.datamodule).pad_evaluation()  # type: ignore[attr-defined]
             notice(
                 f"The module calls {collective}, so each device evaluates as many samples as the others. "
                 f"Up to {trainer.world_size - 1} may count twice. One device gives exact figures."

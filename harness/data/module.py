@@ -11,13 +11,11 @@ from lightning.fabric.utilities import suggested_max_num_workers
 from lightning.pytorch import LightningDataModule
 from torch import Tensor
 
-from harness.data.batches.augment import Augmentation, BatchMaker
+from harness.data.batches.augment import Augmentation, BatchMaker, Normalisation
+from harness.data.batches.device import MIB, Residence
 from harness.data.batches.loader import ImageLoader
-from harness.data.batches.normalisation import Normalisation
 from harness.data.batches.pipeline import Pipeline
-from harness.data.batches.residence import MIB, Residence
-from harness.data.feed import Feed
-from harness.data.request import DataRequest
+from harness.data.interface import DataInfo, DataRequest
 from harness.data.samples import Dataset, Split
 from harness.data.sources.cifar import cifar10
 from harness.data.sources.folder import Folder
@@ -31,7 +29,7 @@ from harness.internals.trainer import batches_begun
 __all__ = ["DataRequest", "ImageData"]
 
 
-class ImageData(LightningDataModule, Feed):
+class ImageData(LightningDataModule, DataInfo):
     """Images and labels, shuffled, augmented and normalised on the training device.
 
     Args:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness.data.feed import feed_of
+from harness.data.interface import data_info
 from harness.data.sources.listing import UNLABELLED
 from harness.files import replacing, write_csv
 from harness.modules.classifier import Classifier
@@ -17,15 +17,15 @@ from harness.notices import notice
 def save_predictions(folder: Path, by_rank: list[list[Any]], module: object, data: object) -> Path:
     """A table for the harness's images. For all but a Classifier on them, also the list of `predict_step` results."""
     outputs = [batch for batches in by_rank for batch in batches or ()]
-    feed, ours = feed_of(data), isinstance(module, Classifier)
-    split = feed.split("predict")
+    info, ours = data_info(data), isinstance(module, Classifier)
+    split = info.split("predict")
     if split is None or not ours:
         with replacing(folder / "predictions.pt") as file:
             torch.save(outputs, file)
     if split is None:
         return folder / "predictions.pt"
-    images = feed.predicted_rows([len(batches or ()) for batches in by_rank])
-    classes, labels = feed.describe()["classes"], split.labels.tolist()
+    images = info.predicted_rows([len(batches or ()) for batches in by_rank])
+    classes, labels = info.describe()["classes"], split.labels.tolist()
     answers = _answers(outputs, classes, trusted=ours)
     if len(answers) != len(images):
         notice("No classes can be read from what predict_step returns, so predictions.csv only names the images.")

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
-from harness.data.batches.augment import Augmentation, BatchMaker
-from harness.data.batches.normalisation import Normalisation
+from harness.data.batches.augment import Augmentation, BatchMaker, Normalisation
 from harness.data.samples import Split
 from harness.export.formats import Signature
 from harness.modules.scores import are_probabilities, find_scores

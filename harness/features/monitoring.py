@@ -7,7 +7,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from harness.config.settings import Settings
-from harness.data.feed import feed_of
+from harness.data.interface import data_info
 from harness.errors import InputError, require
 from harness.report.metrics import goal_of, is_own, words_of
 
@@ -36,7 +36,7 @@ class Monitor(Callback):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         require(
-            trainer.enable_validation and feed_of(trainer.datamodule).has_labelled("val") is not False,  # type: ignore[attr-defined]
+            trainer.enable_validation and data_info(trainer.datamodule).has_labelled("val") is not False,  # type: ignore[attr-defined]
             "--monitor and --patience need validation, and this run has none. Add a validation set, or drop them.",
         )
 

@@ -13,9 +13,16 @@ from harness.callbacks import cadence
 from harness.errors import require, unknown
 from harness.internals.overhead import QuickHookNames
 from harness.models.catalogue import find_network
-from harness.modules.groups import freeze_backbone, parameter_groups
 from harness.modules.manual import ManualModule
-from harness.modules.recipe import SCHEDULES, Schedule, build_optimizer, find_optimizer, set_rates
+from harness.modules.recipe import (
+    SCHEDULES,
+    Schedule,
+    build_optimizer,
+    find_optimizer,
+    freeze_backbone,
+    parameter_groups,
+    set_rates,
+)
 from harness.optim.adam import FusedAdam
 
 _TOP = 5

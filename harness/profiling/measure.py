@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from harness.config.options import Options
-from harness.data.feed import feed_of
+from harness.data.interface import data_info
 from harness.errors import require
 from harness.notices import LOGGER, notice
 from harness.profiling.advice import advise
@@ -42,7 +42,7 @@ def _train(options: Options, script: TimedSteps | EagerSteps) -> Run:
     require(run.trainer.world_size == 1, "profile measures one device. Drop --trainer.devices.")
     device = run.trainer.strategy.root_device.type
     require(device in ("cpu", "cuda"), f"profile cannot trace {device}. Pass --trainer.accelerator cpu.")
-    feed_of(run.data).drop_short_batches()
+    data_info(run.data).drop_short_batches()
     run.execute(write=False)
     require(script.finished, "Training stopped before the profile was complete. Remove what stops it early.")
     return run

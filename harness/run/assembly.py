@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from harness.config.classes import find_callable
 from harness.config.parser import Config
-from harness.data.feed import feed_of
+from harness.data.interface import data_info
 from harness.data.module import DataRequest, ImageData
 from harness.errors import InputError, require, users_frames
 from harness.models.catalogue import Network, find_network
@@ -66,7 +66,7 @@ def build_module(
     config: Config, arguments: dict[str, Any], data: LightningDataModule | None, origin: Origin | None = None
 ) -> LightningModule:
     """`origin` tells whether a checkpoint is about to replace the weights."""
-    choice, described = config.model_choice, feed_of(data).describe()
+    choice, described = config.model_choice, data_info(data).describe()
     if choice.built_in:
         settled: dict[str, Any] = {"num_classes": arguments["num_classes"] or _count_classes(data)}
         settled |= {"input_size": tuple(described["image_shape"][1:])} if described else {}
@@ -76,7 +76,7 @@ def build_module(
         own = {name: value for name, value in arguments.items() if name in config.network_arguments}
         built = choice.build(**own, **({"num_classes": _count_classes(data)} if config.fills_num_classes else {}))
         if not config.wraps_network:
-            feed_of(data).predicts_pairs = _predicts_from_pairs(built)
+            data_info(data).predicts_pairs = _predicts_from_pairs(built)
             return built
         recipe = {name: value for name, value in arguments.items() if name not in own}
         module = Classifier(built, num_classes=getattr(data, "num_classes", None), **recipe)
@@ -126,8 +126,8 @@ def _check_fit(network: nn.Module, name: str, image_shape: list[int], classes: i
 
 
 def check_splits(config: Config, data: LightningDataModule | None, trainer: Trainer) -> None:
-    feed = feed_of(data)
-    if not (counts := feed.describe().get("samples")):
+    info = data_info(data)
+    if not (counts := info.describe().get("samples")):
         return
     assert config.data_choice and config.batch_size
     source, batch_size = config.data_choice.name, config.batch_size
@@ -141,4 +141,4 @@ def check_splits(config: Config, data: LightningDataModule | None, trainer: Trai
     if config.command == "validate":
         require("val" in counts, f"{source} has no validation set. Add val/, or set --data.val_fraction.")
     if config.command == "test" or config.settings.test_after_fit:
-        require(feed.has_labelled("test"), f"{source} has no test set. Add test/, with a folder per class.")
+        require(info.has_labelled("test"), f"{source} has no test set. Add test/, with a folder per class.")

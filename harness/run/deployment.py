@@ -7,8 +7,8 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 
 from harness.config.options import Options, last
-from harness.data.batches.normalisation import Normalisation
-from harness.data.feed import feed_of
+from harness.data.batches.augment import Normalisation
+from harness.data.interface import data_info
 from harness.data.module import DataRequest, ImageData
 from harness.errors import require
 from harness.export.subject import Subject, on_images, plain
@@ -32,7 +32,7 @@ def load_subject(options: Options) -> tuple[Subject, dict[str, Any]]:
         require(is_overridden("forward", module), f"{type(module).__name__} has no forward to export. Add one.")
         _load_weights(module, data, origin, config.model_choice.name)
     source = {"checkpoint": str(origin.path), "step": origin.checkpoint.get("global_step", 0)}
-    if not (today := feed_of(data).describe()):
+    if not (today := data_info(data).describe()):
         return plain(module, _example(module, data)), source
     require(described or last(options, "data"), f"{origin.path} names no classes. Give its training folder as --data.")
     normalisation = Normalisation(tuple(today["mean"]), tuple(today["std"]))

@@ -16,7 +16,7 @@ from harness.checkpoint.saving import Saver
 from harness.checkpoint.storage import TRAINING_WEIGHTS, CheckpointFiles
 from harness.cluster.signals import StopRequest
 from harness.config.settings import Settings
-from harness.data.feed import feed_of
+from harness.data.interface import data_info
 from harness.errors import Diverged
 from harness.features.averaging import MovingAverage
 from harness.features.last_step import LastStep, same_values
@@ -99,7 +99,7 @@ class Fitting:
                 self.files.write(checkpoint, str(path))
 
     def evaluate_kept_weights(self, trainer: Trainer, evaluate: Callable[[str], None]) -> None:
-        validates = trainer.enable_validation and feed_of(trainer.datamodule).has_labelled("val") is not False  # type: ignore[attr-defined]
+        validates = trainer.enable_validation and data_info(trainer.datamodule).has_labelled("val") is not False  # type: ignore[attr-defined]
         # Lightning does not validate when max_steps ends an epoch early.
         if validates and self.last_step.validated_at != trainer.global_step:
             evaluate("validate")

@@ -11,7 +11,7 @@ from harness.checkpoint.initial_weights import InitialWeights
 from harness.checkpoint.storage import CHECKPOINT_FORMAT, CheckpointFiles, to_continue
 from harness.cluster.signals import StopRequest
 from harness.config.options import Options
-from harness.data.feed import feed_of
+from harness.data.interface import data_info
 from harness.errors import naming_flags
 from harness.run.assembly import build_data, build_module, check_splits
 from harness.run.changes import check_changes, has_work_left
@@ -81,7 +81,7 @@ class RunParts:
             "precision": self.config.mode.name,
             "config": self.config.document,
             "metrics": self.logger.latest,
-            "data": feed_of(self.data).describe() or None,
+            "data": data_info(self.data).describe() or None,
         }
         if self.fitting:
             self.fitting.complete(checkpoint, self.trainer)

@@ -19,7 +19,7 @@ from harness.run.folder import locked, revision
 from harness.run.output import Output
 from harness.run.parts import RunParts
 from harness.run.summary import hyperparameters, run_label, summarise
-from harness.tracking.class_results import save_findings
+from harness.tracking.class_results import save_class_results
 
 
 class Run(RunParts):
@@ -118,7 +118,7 @@ class Run(RunParts):
             self.evaluate(self.command, origin.path)
         then()
         if self.folder:
-            save_findings(self._locate(), trainer, self.logger.experiment if self.logger.writes_events else None)
+            save_class_results(self._locate(), trainer, self.logger.experiment if self.logger.writes_events else None)
         trainer.strategy.barrier()  # the other ranks end with the first
 
     def evaluate(self, stage: str, checkpoint: Path | None = None) -> None:

@@ -6,15 +6,15 @@ from typing import Any
 
 from harness.callbacks import bottleneck
 from harness.config.parser import Config
-from harness.data.feed import feed_of, is_streamed
+from harness.data.interface import data_info, is_streamed
 from harness.errors import Interrupted
 from harness.trainer import Trainer
 
 
 def summarise(config: Config, trainer: Trainer, data: object, error: BaseException | None) -> dict[str, Any]:
     """The Trainer's summary, with what only the run knows."""
-    summary, feed = trainer.summary, feed_of(data)
-    about = feed.describe()
+    summary, info = trainer.summary, data_info(data)
+    about = info.describe()
     return summary | {
         "name": config.settings.name,
         "command": config.command,
@@ -23,7 +23,7 @@ def summarise(config: Config, trainer: Trainer, data: object, error: BaseExcepti
         "signal": signal.Signals(error.exit_status - 128).name if isinstance(error, Interrupted) else None,
         "model": config.model_choice.name,
         "data": {"source": config.data_choice and config.data_choice.name}
-        | (about and about | {"resident_mib": feed.resident_mib}),
+        | (about and about | {"resident_mib": info.resident_mib}),
         "batch_size": config.batch_size,
         "bottleneck": bottleneck.bottleneck(summary["timing"], summary["environment"], is_streamed(data)),
     }

@@ -15,7 +15,7 @@ from harness.cluster.evaluation import ExactEvaluation, check_strategy
 from harness.cluster.launch import layout
 from harness.cluster.signals import slurm_warning
 from harness.config.parser import Config
-from harness.data.request import DataRequest
+from harness.data.interface import DataRequest
 from harness.errors import InputError, require
 from harness.notices import notice
 from harness.step.observers import is_own_network, is_passive

@@ -13,7 +13,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.utils.flop_counter import FlopCounterMode
 
 from harness.callbacks import GpuMemory, StepTimer, nvml, step_timer
-from harness.data.feed import feed_of
+from harness.data.interface import data_info
 from harness.errors import require
 from harness.internals.pytorch import count_as_stepped
 from harness.internals.trainer import intercept_step, repeat_step
@@ -49,7 +49,7 @@ class Bench(StepTimer):
 
     def measure(self, run: Run, folder: Path) -> dict[str, Any]:
         self.run, self.precision = run, cast(ModePrecision, run.precision)
-        feed_of(run.data).drop_short_batches()
+        data_info(run.data).drop_short_batches()
         with self._undo:
             run.execute(write=False)
         figures = self.figures | {"skipped_steps": run.summary["skipped_steps"]}

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from harness.callbacks import cadence
 from harness.config.options import Options
-from harness.data.feed import feed_of
+from harness.data.interface import data_info
 from harness.errors import Diverged, InputError
 from harness.profiling.clock import synchronized_clock
 from harness.report.metrics import is_own, quantity_of, stage_of, usual_metric
@@ -42,7 +42,7 @@ def find_metric(given: str | None, tags: Collection[str]) -> str:
 
 def can_test(run: Run) -> bool:
     module, data = run.module, run.data
-    has_data = feed_of(data).has_labelled("test")
+    has_data = data_info(data).has_labelled("test")
     if has_data is None:
         hook = "test_dataloader"
         has_data = is_overridden(hook, data, LightningDataModule) or is_overridden(hook, module)

@@ -6,14 +6,14 @@ from typing import Any
 from lightning.pytorch import Trainer, seed_everything
 from torch.utils.data import IterableDataset
 
-from harness.data.feed import feed_of
+from harness.data.interface import data_info
 from harness.study.identity import digest
 
 _PROBED = 128
 
 
 def built_in_description(data: object) -> dict[str, Any]:
-    described = feed_of(data).describe()
+    described = data_info(data).describe()
     return {key: described[key] for key in ("samples", "fingerprint") if key in described}
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from harness.config.options import Options
-from harness.data.feed import feed_of
+from harness.data.interface import data_info
 from harness.errors import Interrupted
 from harness.modules.classifier import Classifier
 from harness.profiling.endless import Endless
@@ -32,7 +32,7 @@ class _OneBatch(Endless):
 def needs_trial(plan: Plan, run: Run) -> bool:
     if type(run.module) is not Classifier:
         return True
-    splits = [split for split in ("test", "val") if feed_of(run.data).has_labelled(split)]
+    splits = [split for split in ("test", "val") if data_info(run.data).has_labelled(split)]
     known = [f"{split}/{name}" for split in splits for name in ("acc", "loss")]
     return not splits or plan.settings["metric"] not in (None, *known)
 

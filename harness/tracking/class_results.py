@@ -10,7 +10,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 
 from harness.callbacks import cadence
-from harness.data.feed import Feed, feed_of
+from harness.data.interface import DataInfo, data_info
 from harness.data.samples import Split
 from harness.errors import HarnessError
 from harness.files import write_csv
@@ -25,18 +25,18 @@ _SHOWN = 18
 _VIEWABLE = (1, 3)  # channels
 
 
-def save_findings(folder: Path, trainer: Trainer, writer: Any) -> None:
+def save_class_results(folder: Path, trainer: Trainer, writer: Any) -> None:
     """Every rank calls it, once, after the last evaluation. `writer` is a SummaryWriter, or None."""
     module, data = trainer.lightning_module, trainer.datamodule  # type: ignore[attr-defined]
     answers = _gathered(module, trainer.world_size) if isinstance(module, Classifier) else {}
     if not trainer.is_global_zero:
         return
-    feed = feed_of(data)
-    classes = feed.describe().get("classes") or _classes(data, answers)
+    info = data_info(data)
+    classes = info.describe().get("classes") or _classes(data, answers)
     try:
         if rows := [{"split": stage} | row for stage in answers for row in answers[stage].by_class(classes)]:
             write_csv(folder / PER_CLASS, [list(rows[0]), *(list(row.values()) for row in rows)])
-        for tag, picture in _pictures(feed, answers, classes) if writer else ():
+        for tag, picture in _pictures(info, answers, classes) if writer else ():
             writer.add_image(tag, picture, max(0, cadence.logged_step(trainer) - 1), dataformats="HWC")
     except (HarnessError, OSError) as error:  # the run itself is complete
         notice(f"Some results by class could not be saved. {error}")
@@ -48,13 +48,13 @@ def _gathered(module: Classifier, ranks: int) -> dict[str, Answers]:
     return {stage: Answers.interleaved([each[stage] for each in by_rank if stage in each]) for stage in own}
 
 
-def _pictures(feed: Feed, answers: dict[str, Answers], classes: list[str]) -> Iterator[tuple[str, np.ndarray]]:
+def _pictures(info: DataInfo, answers: dict[str, Answers], classes: list[str]) -> Iterator[tuple[str, np.ndarray]]:
     for stage, each in answers.items():
         yield f"{stage}/confusion_matrix", pictures.confusion_matrix(each, classes)
-        split, worst = feed.split(stage), each.worst(_SHOWN)
+        split, worst = info.split(stage), each.worst(_SHOWN)
         if split and split.images.shape[2] in _VIEWABLE and len(worst):
             yield f"{stage}/worst_mistakes", _mistakes(each, worst, split, classes)
-    if (sample := feed.augmented_sample()) and sample[0].shape[3] in _VIEWABLE:
+    if (sample := info.augmented_sample()) and sample[0].shape[3] in _VIEWABLE:
         yield "train/augmented_batch", _batch(*sample, classes)
 
 

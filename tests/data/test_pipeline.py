@@ -12,9 +12,8 @@ from torchvision.transforms import RandomResizedCrop, v2
 from torchvision.transforms.v2 import functional as reference
 
 from harness.data import module
-from harness.data.batches.colour import blend_weights, draw_jitter, jitter
 from harness.data.batches.crop import crop_table, crop_with_kernel, crop_with_torch, draw_boxes
-from harness.data.batches.mixing import Mix
+from harness.data.batches.transforms import Mix, blend_weights, draw_jitter, jitter
 from harness.data.cache.images import Frame
 from harness.data.module import DataRequest, ImageData
 from harness.errors import InputError

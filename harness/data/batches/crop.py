@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from harness.data.batches.upload import to_device
+from harness.data.batches.device import to_device
 
 _RATIOS = (3 / 4, 4 / 3)
 _TRIES = 10

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from harness.data.batches.augment import BatchMaker
+from harness.data.batches.device import to_device, uploaded
 from harness.data.batches.pipeline import Pipeline
-from harness.data.batches.upload import to_device, uploaded
 from harness.data.samples import Split
 
 SAMPLE_SIZE = 18

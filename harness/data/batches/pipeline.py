@@ -10,11 +10,9 @@ import torch
 from torch import Tensor
 
 from harness.data.batches.augment import BatchMaker, cut_out
-from harness.data.batches.colour import blend_weights, draw_jitter, jitter
 from harness.data.batches.crop import crop_table, crop_with_kernel, crop_with_torch, draw_boxes
-from harness.data.batches.mixing import Mix
-from harness.data.batches.transform import Transform
-from harness.data.batches.upload import to_device
+from harness.data.batches.device import to_device
+from harness.data.batches.transforms import Mix, Transform, blend_weights, draw_jitter, jitter
 
 
 class Pipeline:

@@ -18,11 +18,11 @@ DEFAULT_LIMIT_GIB = 100
 _RESERVE = 2 * GIB  # of the disk, for checkpoints
 
 
-class NoRoom(Exception):
+class CacheFull(Exception):
     """Its text says why, and what would help."""
 
 
-class Shelf:
+class CacheBudget:
     """One data folder's entries in the cache. An entry is the files that share a stem."""
 
     def __init__(self, root: Path) -> None:
@@ -31,11 +31,11 @@ class Shelf:
         self._in_use: set[str] = set()
 
     def entry(self, name: str) -> Path:
-        """A stem, whose files are then spared by `make_room`."""
+        """A stem, whose files are then spared by `reserve`."""
         self._in_use.add(stem := f"{self._key}-{name}")
         return self.folder / stem
 
-    def make_room(self, wanted: int) -> None:
+    def reserve(self, wanted: int) -> None:
         """Evicts nothing unless that makes enough room."""
         entries: defaultdict[str, dict[Path, os.stat_result]] = defaultdict(dict)
         for path in self.folder.iterdir():
@@ -54,10 +54,10 @@ class Shelf:
         if excess > 0:
             needed = f"they need {wanted / GIB:,.1f} GiB more"
             if over_disk > over_limit:
-                raise NoRoom(
+                raise CacheFull(
                     f"{needed}, and its disk has {free / GIB:,.1f} GiB free. Set HARNESS_CACHE to another disk"
                 )
-            raise NoRoom(f"{needed}, and its limit is {limit / GIB:g} GiB. Raise HARNESS_CACHE_GIB")
+            raise CacheFull(f"{needed}, and its limit is {limit / GIB:g} GiB. Raise HARNESS_CACHE_GIB")
 
 
 def _evicted(lock: Path, files: list[Path]) -> bool:

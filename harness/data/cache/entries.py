@@ -12,7 +12,7 @@ from typing import BinaryIO
 import numpy as np
 from filelock import FileLock
 
-from harness.data.cache.budget import Shelf
+from harness.data.cache.budget import CacheBudget
 from harness.data.cache.decoding import FileImages
 from harness.data.cache.identity import positions
 from harness.data.cache.mapped import RECORD, MappedImages, checksums
@@ -23,11 +23,11 @@ _FORMAT = 2
 
 
 def cached(
-    files: FileImages, identities: np.ndarray, wanted: np.ndarray, shelf: Shelf, skip_corrupt: bool
+    files: FileImages, identities: np.ndarray, wanted: np.ndarray, budget: CacheBudget, skip_corrupt: bool
 ) -> MappedImages:
-    """Decodes those of the `wanted` files that the cache lacks. Raises NoRoom or OSError if it cannot hold them."""
+    """Decodes those of the `wanted` files that the cache lacks. Raises CacheFull or OSError if it cannot hold them."""
     (height, width), row_bytes = files.frame.size, math.prod(files.shape)
-    stem = shelf.entry(f"v{_FORMAT}-{height}x{width}{'-whole' * files.frame.whole}")
+    stem = budget.entry(f"v{_FORMAT}-{height}x{width}{'-whole' * files.frame.whole}")
     paths = stem.with_suffix(".pixels"), stem.with_suffix(".index")
     distinct = np.sort(wanted[np.unique(identities[wanted], return_index=True)[1]])
     stem.parent.mkdir(parents=True, exist_ok=True)
@@ -38,7 +38,7 @@ def cached(
                 _compact(*paths, row_bytes, identities)
             earlier = _records(*paths, row_bytes)["identity"]
         if len(missing := distinct[positions(identities[distinct], earlier) < 0]):
-            shelf.make_room(len(missing) * row_bytes)
+            budget.reserve(len(missing) * row_bytes)
             with paths[0].open("r+b") as pixels, paths[1].open("r+b") as index:
                 pixels.seek(len(earlier) * row_bytes)
                 index.seek(len(earlier) * RECORD.itemsize)

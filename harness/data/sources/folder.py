@@ -9,12 +9,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from harness.data.cache.budget import NoRoom, Shelf
+from harness.data.cache.budget import CacheBudget, CacheFull
 from harness.data.cache.decoding import FileImages
 from harness.data.cache.entries import cached
 from harness.data.cache.identity import identify, scrambled
 from harness.data.cache.images import Frame, UnreadableImage, open_image
-from harness.data.request import DataRequest
+from harness.data.interface import DataRequest
 from harness.data.samples import Dataset, Images, Split
 from harness.data.sources.listing import Listing, list_everything, list_folder
 from harness.data.sources.splitting import Files, Rows, divide, is_runs_own
@@ -38,13 +38,13 @@ class Folder:
     skip_corrupt: bool
 
     def load(self) -> Dataset:
-        needs, shelf = self.needs, Shelf(self.root)
+        needs, budget = self.needs, CacheBudget(self.root)
         if needs.sole_split == "predict":
             classes = needs.classes or list_folder(self.root, None, "train")[0]
             listings = {"predict": list_everything(self.root, classes)}
         else:
             classes, listings = list_folder(self.root, needs.classes, needs.sole_split)
-        files, rows = _identified(self.root, listings, shelf)
+        files, rows = _identified(self.root, listings, budget)
         if list(rows) == ["val"] and needs.history and is_runs_own(files, needs.history):
             rows = {"train": rows["val"]}
         fingerprint = _fingerprint(classes, files, rows)
@@ -55,13 +55,13 @@ class Folder:
         size = self.size or usual_size([files.paths[row] for row in rows.get("train", next(iter(rows.values())))])
         cropping = self.crops and "train" in rows
         frame, first = (Frame.for_cropping(size), rows["train"]) if cropping else (Frame(size), _all(rows))
-        training, unreadable = self._decoded(files, first, frame, shelf)
+        training, unreadable = self._decode(files, first, frame, budget)
         rows = self._without(rows, unreadable)
         rows, held_out = divide(files, rows, self.val_fraction, self.split_seed, needs.history)
         evaluation, skipped = training, [*unopened, *unreadable]
         if cropping and len(rows) > 1:
             rest = _all({name: chosen for name, chosen in rows.items() if name != "train"})
-            evaluation, unreadable = self._decoded(files, rest, Frame(size), shelf)
+            evaluation, unreadable = self._decode(files, rest, Frame(size), budget)
             rows, skipped = self._without(rows, unreadable), [*skipped, *unreadable]
         if skipped:
             some = ", ".join(files.paths[row] for row in skipped[:3]) + ", ..." * (len(skipped) > 3)
@@ -72,15 +72,17 @@ class Folder:
             identities["once"] = np.setdiff1d(needs.history.trained, identities["train"])
         return Dataset(classes, splits, fingerprint, held_out, len(skipped), identities)
 
-    def _decoded(self, files: Files, wanted: np.ndarray, frame: Frame, shelf: Shelf) -> tuple[Images, np.ndarray]:
+    def _decoded(
+        self, files: Files, wanted: np.ndarray, frame: Frame, budget: CacheBudget
+    ) -> tuple[Images, np.ndarray]:
         """The images, and which of those wanted are known to be unreadable."""
         streamed = FileImages(files.paths, frame, self.workers)
         try:
-            mapped = cached(streamed, files.identities, wanted, shelf, self.skip_corrupt)
+            mapped = cached(streamed, files.identities, wanted, budget, self.skip_corrupt)
             return mapped, wanted[mapped.slots[wanted] < 0]
-        except (NoRoom, OSError) as error:
-            reason = error if isinstance(error, NoRoom) else f"{error.strerror}. Set HARNESS_CACHE to another folder"
-            notice(f"The images are decoded as they are needed, since {shelf.folder} cannot hold them: {reason}.")
+        except (CacheFull, OSError) as error:
+            reason = error if isinstance(error, CacheFull) else f"{error.strerror}. Set HARNESS_CACHE to another folder"
+            notice(f"The images are decoded as they are needed, since {budget.folder} cannot hold them: {reason}.")
         surveyed = streamed.survey(wanted) if self.skip_corrupt else ()
         return streamed, np.array([row for _, (_, _, failures) in surveyed for row in failures], dtype=int)
 
@@ -94,7 +96,7 @@ class Folder:
 def folder_fingerprint(root: Path) -> str:
     """What `Dataset.fingerprint` would be, without decoding anything."""
     classes, listings = list_folder(root, None, "train")
-    return _fingerprint(classes, *_identified(root, listings, Shelf(root)))
+    return _fingerprint(classes, *_identified(root, listings, CacheBudget(root)))
 
 
 def usual_size(paths: list[str]) -> tuple[int, int]:
@@ -108,14 +110,14 @@ def usual_size(paths: list[str]) -> tuple[int, int]:
     return size if max(size) <= LARGEST_DEFAULT_SIDE else largest
 
 
-def _identified(root: Path, listings: dict[str, Listing], shelf: Shelf) -> tuple[Files, Rows]:
+def _identified(root: Path, listings: dict[str, Listing], budget: CacheBudget) -> tuple[Files, Rows]:
     paths: list[str] = []
     rows = {}
     for name, listing in listings.items():
         rows[name] = len(paths) + np.arange(len(listing.paths))
         paths += listing.paths
     labels = np.concatenate([listing.labels for listing in listings.values()], dtype=np.int64)
-    return Files(root, paths, labels, identify(paths, shelf.entry("files").with_suffix(".identities"))), rows
+    return Files(root, paths, labels, identify(paths, budget.entry("files").with_suffix(".identities"))), rows
 
 
 def _fingerprint(classes: list[str], files: Files, rows: Rows) -> str:

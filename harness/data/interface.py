@@ -1,13 +1,35 @@
-"""What a run can ask of its data, whoever wrote it."""
+"""What a run asks of its data, and what any data can tell it."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from harness.data.samples import Split
+from harness.data.sources.holdout import History
 
 
-class Feed:
+@dataclass(frozen=True)
+class DataRequest:
+    shape: tuple[int, int, int] = (3, 32, 32)
+    any_size: bool = True
+    synthetic_classes: int = 10
+    classes: list[str] | None = None  # a trained model's class map
+    sole_split: str = "train"  # what bare class folders are taken for; "predict" takes every image of any folder
+    dtype: torch.dtype = torch.float32
+    channels_last: bool = False
+    seed: int = 0
+    in_place: bool = False  # each training batch may overwrite the one before
+    prefers_shape: bool = False  # `shape` is the default, rather than the images' own
+    mean: tuple[float, ...] = (0.5,)
+    std: tuple[float, ...] = (0.25,)
+    history: History | None = None
+    transform: Callable[..., Any] | None = None  # what the `transform` option names
+
+
+class DataInfo:
     """These are the answers for a user's own DataModule or loaders. `ImageData` knows more."""
 
     predicts_pairs = True  # otherwise `predict` gets images alone
@@ -48,10 +70,10 @@ class Feed:
         """Repeats the first val and test samples until every rank has as many, for a module that gathers them."""
 
 
-def feed_of(data: object) -> Feed:
-    return data if isinstance(data, Feed) else Feed()
+def data_info(data: object) -> DataInfo:
+    return data if isinstance(data, DataInfo) else DataInfo()
 
 
 def is_streamed(data: object) -> bool:
     """Whether batches come from the host, as a user's own do."""
-    return bool(feed_of(data).describe().get("streamed", True))
+    return bool(data_info(data).describe().get("streamed", True))
