@@ -29,7 +29,7 @@ from harness.data.module import ImageData
 from harness.files import cache_folder
 from harness.models.catalogue import find_network
 from harness.run.run import Run
-from harness.study.ceiling import matmul_tflops
+from harness.study.bench import matmul_tflops
 
 
 @dataclass(frozen=True)

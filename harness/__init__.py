@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from harness.diagnosis.api import diagnose
+    from harness.diagnosis.examination import diagnose
     from harness.modules.classifier import Classifier
     from harness.modules.manual import ManualModule
     from harness.optim.adam import FusedAdam
@@ -25,7 +25,7 @@ _HOMES = {
     "MasterWeights": "harness.precision.master_weights",
     "Trainer": "harness.trainer",
     "compare": "harness.study.api",
-    "diagnose": "harness.diagnosis.api",
+    "diagnose": "harness.diagnosis.examination",
 }
 
 

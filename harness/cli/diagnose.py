@@ -6,7 +6,7 @@ from harness.cli.quiet import quieten
 from harness.cli.terminal import print_help
 from harness.config.options import from_arguments, last
 from harness.diagnosis.examination import PICTURE, Examination
-from harness.diagnosis.text import TABLE, summary_text
+from harness.diagnosis.presentation import TABLE, summary_text
 from harness.errors import naming_flags
 from harness.report.results import RESULTS
 

@@ -11,7 +11,7 @@ from harness.report.render.drawing import shortened
 from harness.report.render.page import PAGE, write_report
 from harness.report.render.side_by_side import runs_table
 from harness.report.results import RESULTS, RESULTS_FORMAT, read_results
-from harness.report.sources import gather
+from harness.report.runs import gather
 
 
 def main(command: str, arguments: Sequence[str]) -> int:

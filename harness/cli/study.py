@@ -7,8 +7,8 @@ from harness.cli.terminal import print_help, print_studies
 from harness.config.options import from_arguments, last
 from harness.errors import HarnessError
 from harness.report.render.page import PAGE
-from harness.study.flags import OWN_OPTIONS, SHARED_OPTIONS
 from harness.study.runner import run_study
+from harness.study.variants import OWN_OPTIONS, SHARED_OPTIONS
 
 
 def main(command: str, arguments: Sequence[str]) -> int:

@@ -11,7 +11,7 @@ from rich.text import Text
 
 from harness.report.render.tables import table_of
 from harness.report.results import Study
-from harness.report.stats.analysis import groups_of
+from harness.report.stats.rows import groups_of
 from harness.report.stats.verdict import judge
 
 

@@ -1,18 +1,26 @@
-"""`fit`, `validate`, `test` and `predict`."""
+"""`fit`, `validate`, `test` and `predict`, and the lines that close them."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-from harness.cli.closing import closing_rows, print_rows
 from harness.cli.quiet import quieten
 from harness.cluster import slurm
 from harness.cluster.launch import end_with_launcher
 from harness.config.options import Options, from_arguments, last
 from harness.data.interface import data_info
 from harness.notices import notice
-from harness.run.folder import config_text
+from harness.report.metrics import is_own
+from harness.run.folder import BEST_CHECKPOINT, LAST_CHECKPOINT, config_text, pasteable
 from harness.run.resume import find_origin
 from harness.run.run import Run
+from harness.tracking.class_results import PER_CLASS
+
+Row = tuple[str, str]
+_SHARES = [f"{stage}/{name}" for stage in ("train", "val", "test") for name in ("acc", "top5")]
+_MOST_RESULTS = 10
 
 
 def main(command: str, arguments: Sequence[str]) -> int:
@@ -44,3 +52,82 @@ def _as_requeued(options: Options, job: str) -> Options:
         return options
     notice(f"SLURM job {slurm.job_id()} continues its run in {folder}.")
     return [("resume", str(folder)), *(option for option in options if option[0] == "weights_only")]
+
+
+def print_rows(rows: list[Row]) -> None:
+    with suppress(OSError):  # a full log file must not fail the run
+        print("\n".join(f"{label:<12}{text}".rstrip() for label, text in rows), flush=True)
+
+
+def closing_rows(summary: dict[str, Any], folder: Path, predictions: Path | None) -> Iterator[Row]:
+    metrics, environment = summary["metrics"], summary["environment"]
+    data = Path(summary["data"]["source"] or "its own data").name
+    device = environment["device"] + (f" ×{environment['devices']}" if environment["devices"] > 1 else "")
+    speedups = [name.replace("_", " ") for name in ("cuda_graph", "compile", "channels_last") if environment[name]]
+    named = f" ({summary['name']})" if summary["name"] else ""
+    yield summary["status"].capitalize(), f"{summary['command']} of {Path(summary['model']).name} on {data}{named}"
+    yield "Ran in", ", ".join([f"{summary['precision']} on {device}", *summary["optimizers"], *speedups])
+    if summary["command"] == "fit":
+        took = f" in {summary['train_seconds']:,.1f} s" if summary["train_seconds"] else ""
+        if took and (first := summary["timed_from_step"]):
+            took = f" (the last {summary['steps'] - first:,}{took})"
+        early = "; stopped early" if summary["stopped_early"] else ""
+        yield "Steps", f"{summary['steps']:,}{took}, of which {summary['skipped_steps']:,} skipped for overflow{early}"
+    if weights := _weights(summary, folder):
+        yield "Weights", weights
+    tags = sorted((tag for tag in metrics if is_own(tag) and tag != "train/lr"), key=lambda tag: ("train" in tag, tag))
+    if tags:
+        yield "Results", ", ".join(_metric(tag, metrics[tag]) for tag in tags[:_MOST_RESULTS])
+    yield from _costs(summary)
+    shown = Path(os.path.relpath(folder)) if folder.resolve().is_relative_to(Path.cwd()) else folder
+    by_class = f", with results by class in {PER_CLASS}" if (folder / PER_CLASS).exists() else ""
+    yield "Saved in", str(shown / predictions.name) if predictions else f"{shown}{by_class}"
+    if summary["status"] == "diverged" and (folder / LAST_CHECKPOINT).exists():
+        yield "", f"The last good checkpoint is {shown / LAST_CHECKPOINT}."
+    if not predictions:
+        yield "Next", f"tensorboard --logdir {pasteable(shown.parent)}"
+
+
+def _weights(summary: dict[str, Any], folder: Path) -> str:
+    parts = []
+    if best := summary["best"]:
+        kept = f", in {BEST_CHECKPOINT.name}" if (folder / BEST_CHECKPOINT).exists() else ""
+        parts.append(f"best at step {best['step']:,} ({_metric(best['monitor'], best['value'])}){kept}")
+    if summary["command"] != "fit" and summary["checkpoint"]:
+        parts.append(summary["checkpoint"])
+    return "; ".join(parts + [f"a moving average with decay {summary['ema']}"] * bool(summary["ema"]))
+
+
+def _costs(summary: dict[str, Any]) -> Iterator[Row]:
+    if timing := summary["timing"]:
+        parts = [f"{timing['step_ms']:.2f} ms a step"]
+        parts += [f"{timing['samples_per_s']:,.0f} samples a second"] if "samples_per_s" in timing else []
+        parts += (
+            [f"waiting for data {timing['data_wait_share']:.0%} of the time"] if "data_wait_share" in timing else []
+        )
+        yield "Speed", ", ".join(parts)
+    if summary["environment"]["emulated"]:
+        yield "", "Half precision is emulated on a CPU, so timings say nothing about a GPU."
+    if summary["bottleneck"]:
+        yield "", summary["bottleneck"]
+    if memory := _memory(summary["metrics"], summary["data"].get("resident_mib")):
+        yield "Memory", memory
+
+
+def _metric(tag: str, value: float | None) -> str:
+    """A stored summary has null for what was not finite."""
+    return (
+        f"{tag} nan"
+        if value is None
+        else f"{tag} {value:.2%}"
+        if tag in _SHARES and value <= 1
+        else f"{tag} {value:.4g}"
+    )
+
+
+def _memory(metrics: dict[str, float], resident_mib: float | None) -> str | None:
+    if (allocated := metrics.get("memory/allocated_peak_mib")) is not None:
+        data = f" (of which data {resident_mib:,.0f})" if resident_mib else ""
+        return f"peak {allocated:,.0f} MiB allocated{data}, {metrics['memory/reserved_peak_mib']:,.0f} reserved"
+    host = metrics.get("memory/host_rss_mib")
+    return None if host is None else f"{host:,.0f} MiB of host memory"

@@ -1,29 +1,33 @@
-"""Surveying a model's ranges, trying each half mode, and searching for flags that work."""
+"""`harness.diagnose`: surveying a model's ranges, trying each half mode, and searching for flags that work."""
 
 import copy
 import itertools
+import warnings
 from dataclasses import replace
 from functools import cached_property
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback
+from lightning.pytorch.utilities.seed import isolate_rng
 from torch import nn
 
 from harness import notices
 from harness.config.options import Options, last, number, without
-from harness.diagnosis.outcome import Flags, Outcome, is_far, judge, measure
-from harness.diagnosis.text import TABLE, layers_text
-from harness.diagnosis.trial import Trial
-from harness.errors import Interrupted, require
+from harness.diagnosis.presentation import TABLE, histograms, layers_text, summary_text
+from harness.diagnosis.trial import Flags, Outcome, Trial, is_far, judge, measure
+from harness.errors import InputError, Interrupted, require
 from harness.files import replacing, write_json, write_text
+from harness.notices import silenced
 from harness.numerics.survey import Survey
 from harness.optim.casting import find_kept
 from harness.precision.modes import MODES, Mode, find_mode, read_loss_scale
 from harness.progress import progress_bar
-from harness.report.render.histograms import histograms
 from harness.report.results import RESULTS, RESULTS_FORMAT, read_results
 from harness.run.run import Run
+from harness.study.api import Data, Model, as_options, naming_arguments
+from harness.study.plan import CALLBACKS
 
 OWN_OPTIONS = ("steps", "out", "loss_scale", "precision")
 PICTURE = "histograms.png"
@@ -36,6 +40,41 @@ _FIXED = {
     "trainer.accumulate_grad_batches": 1,
     "trainer.enable_progress_bar": False,
 }
+
+
+def diagnose(
+    model: Model,
+    data: Data | None = None,
+    *,
+    precision: str | None = None,
+    steps: int | None = None,
+    out: str | PathLike | None = None,
+    verbose: bool = True,
+    **options: Any,
+) -> dict[str, Any]:
+    """Tries each half mode beside fp32, as `harness diagnose` does, and returns the document of results.json.
+
+    Its `verdict` says whether `precision` is safe, and its `advice` holds settings that were tried and work.
+
+    Args:
+        model: A name as on the command line, a class, a function that builds a module, or a module, which is copied.
+        data: Likewise, or a training loader. `datamodule` or `train_dataloaders` can take its place.
+        precision: The mode to give advice for. By default 16-mixed.
+        steps: By default 4.
+        out: The folder to save in.
+        verbose: Show progress, and print the findings.
+        options: As for `harness.compare`.
+    """
+    named = {"model": model, "data": data, "precision": precision, "steps": steps, "out": out} | options
+    try:
+        given = as_options({key: value for key, value in named.items() if value is not None}, "diagnose")
+        with isolate_rng(), silenced("lightning.pytorch", "lightning.fabric"), warnings.catch_warnings(action="ignore"):
+            findings = Examination(without(given, [CALLBACKS]), last(given, CALLBACKS)).carry_out(verbose)
+    except InputError as error:
+        raise InputError(naming_arguments(str(error))) from None
+    if verbose:
+        print(summary_text(findings))
+    return findings
 
 
 class Examination:

@@ -12,7 +12,7 @@ from torch.optim import Adam, AdamW, Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
 from harness.errors import InputError, require, unknown
-from harness.models.network import head_of
+from harness.models.catalogue import head_of
 from harness.optim.adam import FusedAdam
 from harness.optim.sgd import FusedSGD
 

@@ -1,5 +1,6 @@
-"""The device's time by layer, from eager steps. A layer's figure leaves out the layers inside it."""
+"""Time and memory by layer, from eager steps. A layer's figure leaves out the layers inside it."""
 
+import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -7,13 +8,88 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
+from lightning.pytorch import LightningModule, Trainer
 from torch import jit, nn
 from torchmetrics import Metric
 
-from harness.profiling.trace import LAYER, STEP, Event, Nest, Trace
+from harness.profiling import memory
+from harness.profiling.steps import Script, Scripted, batches, synchronized_clock
+from harness.profiling.trace import LAYER, STEP, Event, NestedSpans, Recording, Trace
+from harness.profiling.waits import Waits
 
+_LEAST_BATCHES, _MOST_UPDATES, _SECONDS = 3, 9, 1
 OUTSIDE, UPDATE = "(loss, and code outside layers)", "(update)"
 _BACKWARD, _SEQUENCE = "autograd::engine::evaluate_function", "Sequence number"
+
+
+class EagerSteps(Scripted):
+    def __init__(self) -> None:
+        self.observers = [self]
+        self.figures: dict[str, Any] = {}
+        self._in_step = ExitStack()
+        self._recording: Recording | None = None
+        self._tracker: memory.MemoryTracker | None = None
+
+    def script(self, trainer: Trainer, module: LightningModule) -> Script:
+        device, cycle = trainer.strategy.root_device, trainer.accumulate_grad_batches
+        on_gpu, self._layers = device.type == "cuda", layers_of(module)
+        yield from batches(2 * cycle)
+        began = synchronized_clock(device)
+        if on_gpu:
+            torch.cuda.reset_peak_memory_stats(device)
+        self._recording = recording = Recording(device)
+        with (
+            recording.running(),
+            entering(self._layers, lambda name: recording.spans.open(LAYER + name), recording.spans.close),
+        ):
+            for done in range(_MOST_UPDATES):
+                if done * cycle < _LEAST_BATCHES or time.perf_counter() - began < _SECONDS:
+                    yield from batches(cycle)
+            synchronized_clock(device)
+        self._recording = None
+        self.figures["layers"] = layer_figures(recording.read()[1], self._layers, cycle, on_gpu)
+        self.allocated_mib = torch.cuda.max_memory_allocated(device) / 2**20 if on_gpu else None
+        self._tracker = tracker = memory.MemoryTracker(device)
+        self._name_lasting(trainer, module)
+        with entering(self._layers, tracker.layers.append, lambda: tracker.layers.pop() and None):
+            yield from batches(2 * cycle)
+        self.holders = tracker.at_peak()
+        self._tracker = None
+        if not on_gpu:
+            with (waits := Waits()).on_cpu():
+                yield from batches(2 * cycle)
+            self.figures["waits"] = waits.figures(2 * cycle, None)
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if self._recording:
+            self._recording.spans.open(STEP)
+            self._in_step.callback(self._recording.spans.close)
+        if self._tracker:
+            self._tracker.phase = memory.ACTIVATIONS
+            self._tracker.name(batch, memory.BATCH)
+            self._in_step.enter_context(self._tracker)
+
+    def on_before_backward(self, *_: Any) -> None:
+        if self._tracker:
+            self._tracker.phase = memory.BACKWARD
+
+    def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._tracker:
+            self._name_lasting(trainer, pl_module)
+            self._tracker.phase = memory.UPDATE
+
+    def _name_lasting(self, trainer: Trainer, module: LightningModule) -> None:
+        assert self._tracker is not None
+        self._tracker.name_lasting(self._layers, module, trainer.optimizers)
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        self._in_step.close()
+        super().on_train_batch_end(trainer)
+
+    def on_exception(self, *_: Any) -> None:
+        self._in_step.close()
+        self._close()
 
 
 def layers_of(module: nn.Module) -> dict[str, nn.Module]:
@@ -38,13 +114,13 @@ def entering(layers: dict[str, nn.Module], enter: Any, leave: Any) -> Iterator[N
 
 def layer_figures(trace: Trace, layers: dict[str, nn.Module], cycle: int, on_gpu: bool) -> list[dict[str, Any]]:
     """Medians over the updates, each of `cycle` batches, so that one pause of the machine blames no layer."""
-    forward, operators = Nest(trace.spans(LAYER)), trace.events("cpu_op")
-    backward = Nest(each for each in operators if each.name.startswith(_BACKWARD))
+    forward, operators = NestedSpans(trace.spans(LAYER)), trace.events("cpu_op")
+    backward = NestedSpans(each for each in operators if each.name.startswith(_BACKWARD))
     # A backward node has the number of the last forward operator to carry it.
     makers = {
         each.details[_SEQUENCE]: each for each in operators if _SEQUENCE in each.details and not backward.at(each.start)
     }
-    steps_at, last_backward = Nest(trace.spans(STEP)), None
+    steps_at, last_backward = NestedSpans(trace.spans(STEP)), None
     updates = {step.start: at // cycle for at, step in enumerate(steps_at.spans)}
     samples: dict[str, np.ndarray] = defaultdict(lambda: np.zeros((max(updates.values()) + 1, 2)))
     for event, launch in sorted(trace.work(on_gpu), key=lambda work: work.launch.start):

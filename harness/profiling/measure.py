@@ -11,11 +11,10 @@ from harness.data.interface import data_info
 from harness.errors import require
 from harness.notices import LOGGER, notice
 from harness.profiling.advice import advise
-from harness.profiling.eager import EagerSteps
-from harness.profiling.endless import Endless, endless
-from harness.profiling.kernels import kernel_figures
-from harness.profiling.split import split_time
-from harness.profiling.timed import TimedSteps
+from harness.profiling.layers import EagerSteps
+from harness.profiling.steps import Endless, endless
+from harness.profiling.timed import TimedSteps, split_time
+from harness.profiling.trace import kernel_figures
 from harness.run.run import Run
 
 

@@ -19,7 +19,7 @@ _MIB = 2**20
 
 
 @dataclass
-class _Life:
+class _Allocation:
     size: int
     kind: str
     layer: str | None
@@ -27,7 +27,7 @@ class _Life:
     died: float = math.inf
 
 
-class Ledger(TorchDispatchMode):
+class MemoryTracker(TorchDispatchMode):
     """Its user keeps `phase` and `layers` up to date."""
 
     def __init__(self, device: torch.device) -> None:
@@ -35,8 +35,8 @@ class Ledger(TorchDispatchMode):
         self.device, self.phase = device, ACTIVATIONS
         self.layers: list[str] = []
         self._clock = itertools.count()
-        self._lives: list[_Life] = []
-        self._alive: weakref.WeakKeyDictionary[Any, _Life] = weakref.WeakKeyDictionary()
+        self._lives: list[_Allocation] = []
+        self._alive: weakref.WeakKeyDictionary[Any, _Allocation] = weakref.WeakKeyDictionary()
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self._enter([args, kwargs], OTHER, None, -1)
@@ -45,7 +45,7 @@ class Ledger(TorchDispatchMode):
         self._enter(result, ACTIVATIONS if layer else self.phase, layer, next(self._clock))
         return result
 
-    def _enter(self, tensors: Any, kind: str, layer: str | None, born: float) -> list[_Life]:
+    def _enter(self, tensors: Any, kind: str, layer: str | None, born: float) -> list[_Allocation]:
         """Returns the tensors' lives, which begin now for those that are new."""
         if isinstance(tensors, list | tuple | dict):
             parts = tensors.values() if isinstance(tensors, dict) else tensors
@@ -58,7 +58,7 @@ class Ledger(TorchDispatchMode):
             return []
         storage = tensors.untyped_storage()
         if storage not in self._alive:
-            self._alive[storage] = life = _Life(0, kind, layer, born)
+            self._alive[storage] = life = _Allocation(0, kind, layer, born)
             self._lives.append(life)
             weakref.finalize(storage, lambda clock=self._clock: setattr(life, "died", next(clock))).atexit = False  # type: ignore[misc]
         self._alive[storage].size = storage.nbytes()

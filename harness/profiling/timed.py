@@ -1,6 +1,7 @@
-"""The step as `fit` runs it: timed undisturbed, and then traced."""
+"""The step as `fit` runs it: timed undisturbed, then traced, and divided into data, host and device time."""
 
 import gc
+import statistics
 import time
 from contextlib import ExitStack
 from typing import Any
@@ -9,16 +10,15 @@ from lightning.pytorch import LightningModule, Trainer
 
 from harness.callbacks import StepTimer, step_timer
 from harness.internals.fetching import call_before_fetch
-from harness.profiling.clock import synchronized_clock
-from harness.profiling.phases import Script, Scripted, batches
-from harness.profiling.recording import Recording
-from harness.profiling.trace import DATA, STEP
+from harness.profiling.steps import Script, Scripted, batches, synchronized_clock
+from harness.profiling.trace import DATA, STEP, Recording, Trace, busy_time
 from harness.profiling.waits import Waits
 
 _LEAST_STEPS, _LEAST_SECONDS, _MOST_SECONDS = 32, 2, 30
 _TRACED_STEPS, _TRACED_SECONDS = 16, 4
 # Workers fill their queues during a slow first step, which would flatter the next few.
 _QUEUED_BATCHES, _SETTLING_SECONDS = 32, 1
+_STALL_RATIO = 4
 
 
 class Stopwatch(StepTimer):
@@ -101,3 +101,33 @@ class TimedSteps(Scripted):
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         self._enter(None)
         super().on_train_batch_end(trainer)
+
+
+def split_time(timings: list[step_timer.Timing], trace: Trace, traced_steps: int, on_gpu: bool) -> dict[str, Any]:
+    """Each moment goes to what holds the step up. Host work that overlaps the GPU's costs nothing, and is left out."""
+    step_ms, data_ms, loop_ms = (
+        statistics.fmean(getattr(each, name) for each in timings) for name in ("step_ms", "wait_ms", "loop_ms")
+    )
+    busy_ms = busy_time(trace.work(on_gpu), on_gpu) / 1000 / traced_steps
+    if not on_gpu:  # the profiler slows the operators and the Python between them, so only their ratio carries over
+        busy_ms *= step_ms / (sum(span.length for span in trace.spans(STEP)) / 1000 / traced_steps)
+    device_ms = min(busy_ms, step_ms + loop_ms)
+    return {
+        "timed_steps": len(timings),
+        "wall_ms": step_ms + data_ms + loop_ms,
+        "data_ms": data_ms,
+        "host_ms": step_ms + loop_ms - device_ms,
+        "device_ms": device_ms,
+        "between_steps_ms": loop_ms,
+        "stalls": _stalls(timings),
+    }
+
+
+def _stalls(timings: list[step_timer.Timing]) -> dict[str, float] | None:
+    """A few batches that take most of the wait, rather than a loader that is slow throughout."""
+    waits = [each.wait_ms for each in timings]
+    least = max(_STALL_RATIO * statistics.median(waits), 0.25 * max(waits))
+    long = [wait for wait in waits if wait > least]
+    if not long or sum(long) < 0.5 * sum(waits):
+        return None
+    return {"one_in": len(waits) / len(long), "ms": statistics.fmean(long)}

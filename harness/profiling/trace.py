@@ -1,14 +1,38 @@
-"""Reading the profiler's trace: the device's work, and the host's spans that launched it. Times are in microseconds."""
+"""Recording steps under torch's profiler, and reading its trace. Times are in microseconds."""
 
+import json
+import re
+import warnings
 from bisect import bisect_right
-from collections import defaultdict
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
+
+import torch
+from torch.profiler import ProfilerActivity, profile, record_function
 
 STEP, DATA, LAYER, WAIT = "step", "data", "layer: ", "waited at "
 _ON_DEVICE = ("kernel", "gpu_memcpy", "gpu_memset")
 _COMPILED = ("Torch-Compiled", "CompiledFunction")
 _LAUNCHES = ("cuda_runtime", "cuda_driver")
+_LISTED = 30
+# The first match counts.
+_KINDS = {
+    "Compiled kernels": r"^triton_(poi|red|per|for|tem|unk)|^Torch-Compiled|^CompiledFunction",
+    "Optimizer and loss scaling": r"multi_tensor|_foreach|_fused_|_amp_|adam|sgd|"
+    r"^(update|sum_squares|advance_steps|keep_finite|follow_weights|write_addresses)$",
+    "Preparing batches": r"^(prepare_batch|resize_crops)$",
+    "Normalisation": r"(batch|layer|group|instance|rms)_?norm|bn_fw|bn_bw",
+    "Pooling": r"pool",
+    "Attention": r"attention|attn|flash|fmha|sdpa",
+    "Convolutions and matrix products": r"conv(?!ert)|[wd]grad|fprop|winograd|"
+    r"gemm|gemv|xmma|nvjet|cutlass|linear\b|matmul|mm\b",
+    "Copies and casts": r"memcpy|memset|copy|::to\b|nchwtonhwc|nhwctonchw|convert",
+}
+OTHER = "Element-wise and the rest"
 
 
 class Event(NamedTuple):
@@ -30,7 +54,7 @@ class Work(NamedTuple):
     launch: Event
 
 
-class Nest:
+class NestedSpans:
     """Finds the innermost of some nested spans at a given time."""
 
     def __init__(self, spans: Iterable[Event]) -> None:
@@ -79,10 +103,10 @@ class Trace:
             launches = {each.details.get("correlation"): each for each in self.calls()}
             kernels = self.events(*_ON_DEVICE)
             return [Work(each, launches.get(each.details.get("correlation"), each)) for each in kernels]
-        steps = Nest(self.spans(STEP))
+        steps = NestedSpans(self.spans(STEP))
         operators = [each for each in self.events("cpu_op") if "::" in each.name or each.name.startswith(_COMPILED)]
         operators = [each for each in operators if not each.name.startswith(("autograd::", "torch::autograd"))]
-        return [Work(each, each) for each in Nest(operators).outermost() if steps.at(each.start)]
+        return [Work(each, each) for each in NestedSpans(operators).outermost() if steps.at(each.start)]
 
 
 def busy_time(work: list[Work], on_gpu: bool) -> float:
@@ -93,3 +117,63 @@ def busy_time(work: list[Work], on_gpu: bool) -> float:
         total += max(0, event.end - (reached if queued else max(reached, event.start)))
         reached, previous = max(reached, event.end), launch
     return total
+
+
+class Spans:
+    """Named spans in the trace, opened in one hook and closed in another."""
+
+    def __init__(self) -> None:
+        self._open: list[Any] = []
+
+    def open(self, name: str) -> None:
+        self._open.append(record_function(name).__enter__())
+
+    def close(self) -> None:
+        if self._open:
+            self._open.pop().__exit__(None, None, None)
+
+    def close_all(self) -> None:
+        while self._open:
+            self.close()
+
+
+class Recording:
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.spans = device, Spans()
+        self._profiler = profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * (device.type == "cuda")])
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """The caller waits for the device before and after, so that the trace holds whole steps."""
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*Profiler clears events")
+            self._profiler.start()
+        try:
+            yield
+        finally:
+            self.spans.close_all()
+            self._profiler.stop()
+
+    def read(self) -> tuple[bytes, Trace]:
+        with TemporaryDirectory() as folder:
+            self._profiler.export_chrome_trace(str(file := Path(folder, "trace.json")))
+            content = file.read_bytes()
+        return content, Trace(json.loads(content.decode(errors="replace"), strict=False)["traceEvents"])
+
+
+def kernel_figures(work: list[Work], steps: int) -> dict[str, list[dict[str, Any]]]:
+    times: Counter[str] = Counter()
+    calls = Counter(each.event.name for each in work)
+    for event, _ in work:
+        times[event.name] += event.length / 1000 / steps  # type: ignore[assignment]
+    kinds: Counter[str] = Counter()
+    for name, ms in times.items():
+        kinds[next((kind for kind, pattern in _KINDS.items() if re.search(pattern, name, re.I)), OTHER)] += ms
+    total = sum(times.values()) or 1
+    return {
+        "kernel_kinds": [{"name": name, "ms": ms, "share": ms / total} for name, ms in kinds.most_common()],
+        "kernels": [
+            {"name": name, "ms": ms, "share": ms / total, "calls": calls[name] / steps}
+            for name, ms in times.most_common(_LISTED)
+        ],
+    }

@@ -1,15 +1,17 @@
-"""Reading the folders of single runs: their settings, outcome and curves."""
+"""From the paths given to `report` to the studies in them, and to single runs with their settings and curves."""
 
 import math
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from harness.config.options import CONFIG_FORMAT, read_yaml
+from harness.errors import require
 from harness.files import check_format
 from harness.report.metrics import is_own
-from harness.report.results import CURVE, check_shape, read_document
-from harness.report.shapes import Maybe
+from harness.report.results import CURVE, RESULTS, Maybe, Study, check_shape, read_document, read_json, read_results
 
+_DEEPEST = 5
 RunRecord = dict[str, Any]
 _CONFIG, _SUMMARY, _SUMMARY_FORMAT = "config.yaml", "summary.json", 1
 _EVENTS = "events.out.tfevents.*"
@@ -29,6 +31,47 @@ _OUTCOME = {
     "environment?": {"device?": str},
 }
 RUN_RECORD = {"name": str, "folder": str, "settings": {"*": str}, "summary": _OUTCOME, "curves": {"*": CURVE}}
+
+
+def gather(paths: Sequence[Path]) -> tuple[list[Study], list[RunRecord]]:
+    """Each study and run once, however often it is named."""
+    studies: list[Study] = []
+    runs: dict[str, RunRecord] = {}
+    for path in paths:
+        found_studies, found_runs = _read(path.expanduser())
+        studies += [study for study in found_studies if study not in studies]
+        runs |= {run["folder"]: run for run in found_runs}
+    return studies, list(runs.values())
+
+
+def _read(path: Path) -> tuple[list[Study], list[RunRecord]]:
+    folder = path.parent if path.name in ("summary.json", "config.yaml") else path
+    if is_run(folder):
+        return [], [read_run(folder)]
+    if path.is_dir() and not (path / RESULTS).exists():
+        found = list(_saved_under(path, _DEEPEST))
+        runs = [run for run in map(read_run, filter(is_run, found)) if run["summary"]["command"] == "fit"]
+        studied = [each for each in found if not is_run(each) and _command(each) in ("bench", "compare")]
+        require(runs or studied, f"{path} holds nothing that fit, bench or compare wrote. Give a folder that does.")
+        return [study for each in studied for study in read_results(each)], runs
+    studies, document = read_results(path), read_results(path, flatten=False)[0]
+    check_shape(path, document, {"runs?": [RUN_RECORD]})
+    return studies, document.get("runs", [])
+
+
+def _saved_under(folder: Path, depth: int) -> Iterator[Path]:
+    """In the order of their numbers. A study's own runs are left to it."""
+    for child in sorted(folder.glob("[!.]*/"), key=lambda path: (len(path.name), path.name)):
+        if is_run(child) or (child / RESULTS).is_file():
+            yield child
+        elif depth > 1:
+            yield from _saved_under(child, depth - 1)
+
+
+def _command(folder: Path) -> str | None:
+    """None for another program's file of that name."""
+    document = read_json(folder / RESULTS)
+    return document.get("command") if isinstance(document, dict) else None
 
 
 def is_run(folder: Path) -> bool:

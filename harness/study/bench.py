@@ -20,19 +20,16 @@ from harness.internals.trainer import intercept_step, repeat_step
 from harness.modules.classifier import Classifier
 from harness.precision.plugin import ModePrecision
 from harness.precision.switches import tf32_in_use
-from harness.profiling.clock import synchronized_clock
-from harness.profiling.endless import Endless, endless
+from harness.profiling.steps import Endless, endless, synchronized_clock
 from harness.run.run import Run
-from harness.study.ceiling import matmul_tflops
-from harness.study.memory import memory_figures
 from harness.study.plan import Cell, Plan
-from harness.study.timeline import Timeline
 
 DEFAULT_SECONDS = 2.0
 LEAST_STEPS = 5
 # NVML refreshes its energy counter up to 100 ms apart.
 _LEAST_ENERGY_WINDOW_S = 1.0
 _TELL_EVERY_S = 10
+_MAX_POINTS = 120
 
 
 class Bench(StepTimer):
@@ -144,3 +141,80 @@ class Bench(StepTimer):
         self.figures["tflops"] = counter.get_total_flops() / timing["step_ms"] / 1e9 or None
         tf32 = any(tf32_in_use().values())
         self.figures["ceiling_tflops"] = matmul_tflops(self._device, self.precision.compute_dtype, tf32)
+
+
+class Timeline:
+    """Adds a point every second at first. When it is full, it merges pairs and slows to half the rate."""
+
+    def __init__(self, card: nvml.Card | None) -> None:
+        self.card = card
+        self.points: list[dict[str, Any]] = []
+        self._interval_s = 1.0
+        self._steps, self._total_ms = 0, 0.0
+
+    def add_step(self, step_ms: float) -> None:
+        self._steps += 1
+        self._total_ms += step_ms
+
+    def sample(self, seconds: float) -> bool:
+        """Returns whether it added a point."""
+        if not self._steps or seconds < (self.points[-1]["seconds"] if self.points else 0) + self._interval_s:
+            return False
+        card = self.card
+        self.points.append(
+            {
+                "seconds": seconds,
+                "steps": self._steps,
+                "step_ms": self._total_ms / self._steps,
+                "temperature_c": card and card.temperature_c(),
+                "clock_mhz": card and card.clock_mhz(),
+                "throttling": card and card.throttling(),
+            }
+        )
+        self._steps, self._total_ms = 0, 0.0
+        if len(self.points) == _MAX_POINTS:
+            self.points = list(map(_merged, self.points[::2], self.points[1::2]))
+            self._interval_s *= 2
+        return True
+
+
+def _merged(early: dict[str, Any], late: dict[str, Any]) -> dict[str, Any]:
+    """Keeps the worse reading of each pair."""
+
+    def known(key: str) -> list[Any]:
+        return [point[key] for point in (early, late) if point[key] is not None]
+
+    steps = early["steps"] + late["steps"]
+    return {
+        "seconds": late["seconds"],
+        "steps": steps,
+        "step_ms": (early["step_ms"] * early["steps"] + late["step_ms"] * late["steps"]) / steps,
+        "temperature_c": max(known("temperature_c"), default=None),
+        "clock_mhz": min(known("clock_mhz"), default=None),
+        "throttling": sorted(set().union(*known("throttling"))) if known("throttling") else None,
+    }
+
+
+def matmul_tflops(device: torch.device, dtype: torch.dtype, tf32: bool) -> float:
+    """The best of a few large matrix products. They use random data, since zeros run faster than real values."""
+    side = 8192 if device.type == "cuda" else 1024
+    left, right = torch.randn(2, side, side, device=device, dtype=dtype)
+    previous, torch.backends.cuda.matmul.allow_tf32 = tf32_in_use()["matmul"], tf32
+    times = []
+    try:
+        for _ in range(5):
+            start = synchronized_clock(device)
+            torch.mm(left, right)
+            times.append(synchronized_clock(device) - start)
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = previous
+    return 2 * side**3 / min(times) / 1e12
+
+
+def memory_figures(tags: dict[str, float], data: object) -> dict[str, float | None]:
+    """From GpuMemory's tags. Images that stay on the device are counted apart from the model's own memory."""
+    if "memory/allocated_peak_mib" not in tags:
+        return {"host_rss_mib": tags.get("memory/host_rss_mib")}
+    resident = data_info(data).resident_mib
+    peaks = {f"{kind}_mib": tags[f"memory/{kind}_peak_mib"] - resident for kind in ("allocated", "reserved")}
+    return {**peaks, "data_mib": resident}

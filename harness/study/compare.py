@@ -15,12 +15,12 @@ from harness.callbacks import cadence
 from harness.config.options import Options
 from harness.data.interface import data_info
 from harness.errors import Diverged, InputError
-from harness.profiling.clock import synchronized_clock
+from harness.profiling.steps import synchronized_clock
 from harness.report.metrics import is_own, quantity_of, stage_of, usual_metric
 from harness.run.run import Run
-from harness.study.memory import memory_figures
+from harness.study.bench import memory_figures
+from harness.study.inputs import built_in_description, datasets_of
 from harness.study.plan import Cell, Plan
-from harness.study.samples import built_in_description, datasets_of
 
 _CURVE_POINTS = 200
 

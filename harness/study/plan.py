@@ -10,11 +10,9 @@ from harness.config.options import Options, last, number, several, without
 from harness.errors import require, unknown
 from harness.precision.modes import find_mode, read_loss_scale
 from harness.report.metrics import goal_of
-from harness.report.stats.intervals import MOST_REPEATS
-from harness.report.stats.sequential import FIRST_LOOK
-from harness.study.flags import DEFAULT_MAX_REPEATS, DEFAULT_PRECISIONS, KINDS, OWN_OPTIONS
+from harness.report.stats.intervals import FIRST_LOOK, MOST_REPEATS
 from harness.study.identity import Names
-from harness.study.varied import split_varied
+from harness.study.variants import DEFAULT_MAX_REPEATS, DEFAULT_PRECISIONS, KINDS, OWN_OPTIONS, split_varied
 
 _MOST_CELLS = 100_000
 # The option that holds callbacks given from Python. No flag can spell it.

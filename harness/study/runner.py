@@ -2,7 +2,9 @@
 
 import re
 import sys
+from collections.abc import Iterator
 from dataclasses import asdict, replace
+from itertools import groupby
 from pathlib import Path
 
 from harness.cluster.signals import Stop
@@ -11,14 +13,14 @@ from harness.errors import HarnessError, Interrupted, require
 from harness.progress import progress_bar
 from harness.report.render.page import write_report
 from harness.report.results import Study
-from harness.report.stats.analysis import groups_of
-from harness.report.stats.groups import varied_text
+from harness.report.stats.findings import findings_of, undecided
+from harness.report.stats.intervals import FIRST_LOOK
+from harness.report.stats.rows import groups_of, varied_text
 from harness.report.stats.verdict import judge
 from harness.run.folder import locked
 from harness.study.identity import digest
 from harness.study.isolation import isolated
-from harness.study.plan import Cell, Plan, make_plan
-from harness.study.schedule import rounds
+from harness.study.plan import Cell, Plan, cell_key, make_plan
 from harness.study.store import choose_folder, open_study, out_folder, save_study
 
 
@@ -85,3 +87,32 @@ def cell_path(plan: Plan, cell: Cell) -> Path:
 def _varied_name(key: str, text: str) -> str:
     """Values that a file name cannot spell still get folders of their own."""
     return f"{key}_{text}" if re.fullmatch(r"[\w.-]{1,60}", text) else f"{key}_{text[-40:]}_{digest(text)[:6]}"
+
+
+def rounds(plan: Plan, study: Study) -> Iterator[list[Cell]]:
+    """Each round's results must be in `study` before the next is asked for."""
+    repeats = [list(cells) for _, cells in groupby(plan.cells, lambda cell: cell.seed)]
+    certain = FIRST_LOOK if plan.until_decided else len(repeats)
+    yield _missing([cell for cells in repeats[:certain] for cell in cells], study)
+    for cells in repeats[certain:]:
+        if missing := _missing(cells, study):
+            wanted = _contenders(study)
+            if not wanted:
+                return
+            yield [cell for cell in missing if cell_key(cell.record, with_seed=False) in wanted]
+
+
+def _missing(cells: list[Cell], study: Study) -> list[Cell]:
+    done = {cell_key(result["cell"]) for result in study["cells"]}
+    return [cell for cell in cells if cell_key(cell.record) not in done]
+
+
+def _contenders(study: Study) -> set[str]:
+    """The rows that are still in question, and their baselines. The others have had their last run."""
+    rows = [
+        row
+        for group in groups_of(study)
+        for finding in undecided(group, findings_of(group))
+        for row in (finding.row, group.rows[0])
+    ]
+    return {cell_key(row.results[0]["cell"], with_seed=False) for row in rows}

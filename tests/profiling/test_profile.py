@@ -7,8 +7,7 @@ import pytest
 import torch
 
 from harness.profiling.advice import advise
-from harness.profiling.kernels import kernel_figures
-from harness.profiling.trace import Trace, busy_time
+from harness.profiling.trace import Trace, busy_time, kernel_figures
 from harness.profiling.waits import Waits
 from tests.helpers import ROOT, RUN, TINY, cli
 from tests.profiling import planted

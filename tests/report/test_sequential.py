@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from harness.report.stats.analysis import groups_of
-from harness.report.stats.sequential import critical_t, spent_share
+from harness.report.stats.intervals import critical_t, spent_share
+from harness.report.stats.rows import groups_of
 from harness.report.stats.verdict import judge
 from harness.study.plan import make_plan
-from harness.study.schedule import rounds
+from harness.study.runner import rounds
 from tests.report.studies import drawn, results
 
 

@@ -13,9 +13,9 @@ from torch.utils.data import DataLoader, TensorDataset
 from harness.config.options import from_arguments
 from harness.errors import InputError
 from harness.report.results import read_results
+from harness.study.inputs import probed_fingerprint
 from harness.study.plan import make_plan
-from harness.study.samples import probed_fingerprint
-from harness.study.schedule import rounds
+from harness.study.runner import rounds
 from harness.study.store import choose_folder, open_study, save_study
 from tests.helpers import ROOT, SUBJECTS, cli, write_images
 

@@ -11,11 +11,10 @@ import torch
 
 from harness.callbacks import nvml, step_timer
 from harness.config.options import from_arguments
-from harness.report.stats.analysis import groups_of
-from harness.study.bench import Bench
+from harness.report.stats.rows import groups_of
+from harness.study.bench import Bench, Timeline
+from harness.study.cell import SharedGpu
 from harness.study.plan import make_plan
-from harness.study.sharing import SharedGpu
-from harness.study.timeline import Timeline
 from tests.helpers import ROOT, SUBJECTS, TINY, cli, curve
 
 STUDIED = f"compare --model {SUBJECTS}:Studied --steps 8 --precision 32 bf16-mixed"

@@ -13,7 +13,7 @@ from harness.precision.modes import MODES
 from harness.report.metrics import is_accuracy
 from harness.report.render.drawing import STYLE, add_legend, colour, panels, png, series_colour, shortened
 from harness.report.render.tables import BURN_IN_POINTS
-from harness.report.stats.groups import Group, Row
+from harness.report.stats.rows import Group, Row
 
 _BANDS = "Each line is the mean over runs, and its band their range."
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from harness.report.results import Study
-from harness.report.stats.groups import Group, Row
+from harness.report.stats.rows import Group, Row
 from harness.report.stats.wording import difference_text, speedup_text
 
 BURN_IN_POINTS = 4

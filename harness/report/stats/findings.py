@@ -3,9 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from harness.report.stats.analysis import worst_and_best
-from harness.report.stats.groups import Group, Row
 from harness.report.stats.intervals import Method
+from harness.report.stats.rows import Group, Row, worst_and_best
 
 # Without a margin, no number of repeats would settle two equal speeds.
 _NEGLIGIBLE_SPEEDUP = 1.02

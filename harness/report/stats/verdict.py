@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, field, replace
 
-from harness.report.stats.cautions import parting_text, small_evaluation_set, untuned_outliers
+from harness.report.stats.cautions import drift_text, small_evaluation_set, untuned_outliers
 from harness.report.stats.findings import Finding, findings_of, repeats_needed, undecided, winner_of
-from harness.report.stats.groups import Group, Row
 from harness.report.stats.intervals import MOST_REPEATS
+from harness.report.stats.rows import Group, Row
 from harness.report.stats.wording import (
     change_text,
     difference_text,
@@ -59,7 +59,7 @@ def _judge_comparison(group: Group) -> Verdict:
     unsafe = {row.label: f"it {failure_text(row)}" for row in group.rows if "diverged" in row.failures}
     unsafe |= {each.row.label: change_text(group, each.row) for each in findings if each.safe is False}
     safe = [each.row.label for each in findings if each.safe]
-    partings = {row.label: text for row in others if (text := parting_text(group, row))}
+    drifts = {row.label: text for row in others if (text := drift_text(group, row))}
     use, said = None, []
     if winner:
         use, said = winner.row.label, [_recommendation(group, winner)]
@@ -76,17 +76,17 @@ def _judge_comparison(group: Group) -> Verdict:
         verb = "are" if len(safe) > 1 else "is"
         said.append(f"{listed(safe)} {verb} safe: {group.metric} stays within {tolerance_text(group)}.")
     said += [f"{each.row.label} trains {_speed(group, each.row)}." for each in open_ if each.faster]
-    said += [text for label, text in partings.items() if label not in unsafe]
+    said += [text for label, text in drifts.items() if label not in unsafe]
     needed = max(filter(None, (repeats_needed(group, each) for each in open_)), default=None)
     said += [_doubt(group, open_), _remedy(group, needed)] if open_ else []
     if not use and (untimed := [each.row for each in findings if each.could_win and not each.row.speedup]):
         emulated = baseline.emulated or any(row.emulated for row in untimed)
         said += ["Speed must be measured on a GPU."] if emulated else ["The runs are too short to time."]
     reasons = [_describe(group, finding) for finding in findings]
-    reasons += [text for label, text in partings.items() if label in unsafe]
-    if partings:
+    reasons += [text for label, text in drifts.items() if label in unsafe]
+    if drifts:
         reasons.append(
-            f"Paired runs share their weights and batches, so {listed(partings)} changes what training computes. "
+            f"Paired runs share their weights and batches, so {listed(drifts)} changes what training computes. "
             "`harness diagnose` shows where values overflow or underflow."
         )
     return Verdict(" ".join(said), reasons, use, safe, list(unsafe), needed)

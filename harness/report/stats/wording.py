@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from harness.report.stats.groups import Group, Row
 from harness.report.stats.intervals import Interval
+from harness.report.stats.rows import Group, Row
 
 FAILURES = {
     "diverged": "diverged",

@@ -1,7 +1,10 @@
 """Training steps alone, for as long as a measurement wants them."""
 
+import time
+from collections.abc import Generator
 from typing import Any
 
+import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, EarlyStopping
 from torch.optim.lr_scheduler import OneCycleLR
@@ -12,6 +15,13 @@ _NEVER = 10**9
 # Modules build their schedules from these, so both are real lengths.
 _LENGTH = {"max_steps": _NEVER, "max_epochs": 1000, "min_steps": None, "min_epochs": None, "max_time": None}
 _TRAINING_ONLY = {"limit_val_batches": 0, "enable_progress_bar": False, "enable_checkpointing": False}
+Script = Generator[None, None, None]
+
+
+def synchronized_clock(device: torch.device) -> float:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+    return time.perf_counter()
 
 
 def endless(options: Options) -> Options:
@@ -36,3 +46,33 @@ class Endless(Callback):
         for config in trainer.lr_scheduler_configs:
             if config.reduce_on_plateau or isinstance(config.scheduler, OneCycleLR):
                 config.frequency = _NEVER
+
+
+def batches(count: int) -> Script:
+    for _ in range(count):
+        yield
+
+
+class Scripted(Callback):
+    """Training stops when `script` ends. It runs between batches, and its `with` blocks are closed on any failure."""
+
+    finished = False
+
+    def script(self, trainer: Trainer, module: LightningModule) -> Script:
+        raise NotImplementedError
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._script = self.script(trainer, pl_module)
+        next(self._script)
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        try:
+            next(self._script)
+        except StopIteration:
+            self.finished = trainer.should_stop = True
+
+    def _close(self, *_: Any) -> None:
+        if hasattr(self, "_script"):
+            self._script.close()
+
+    on_train_end = on_exception = _close  # type: ignore[assignment]

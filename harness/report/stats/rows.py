@@ -1,14 +1,126 @@
-"""Setting each of a study's rows against its baseline."""
+"""A study's cells, gathered over repeats into rows, and each row set against its baseline."""
 
 import math
-from collections import defaultdict
+import statistics
+from collections import Counter, defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import PurePath
 from typing import Any
 
+from harness.report import metrics
 from harness.report.results import Study
-from harness.report.stats.groups import Group, Row, varied_text
-from harness.report.stats.intervals import Interval, Method
-from harness.report.stats.sequential import ERROR_RATE, FIRST_LOOK
+from harness.report.stats.intervals import ERROR_RATE, FIRST_LOOK, Interval, Method
+
+ACCURACY_TOLERANCE = 0.01
+RELATIVE_TOLERANCE = 0.01
+
+
+def varied_text(varied: dict[str, Any]) -> str:
+    return ", ".join(f"{key}={value}" for key, value in varied.items()) or "as configured"
+
+
+@dataclass
+class Row:
+    """The repeats of one precision, or of one choice of the varied options.
+
+    Attributes:
+        changes: In the metric against the baseline, for each seed that both finished.
+        log_speedups: Likewise. Empty where a timing is emulated.
+    """
+
+    label: str
+    results: list[dict[str, Any]]
+    changes: list[float] = field(default_factory=list)
+    log_speedups: list[float] = field(default_factory=list)
+    method: Method = field(default_factory=Method)
+    speedup: Interval | None = None
+    difference: Interval | None = None
+
+    @property
+    def finished(self) -> list[dict[str, Any]]:
+        return [result for result in self.results if result["status"] == "finished"]
+
+    @property
+    def failures(self) -> Counter[str]:
+        return Counter(result["status"] for result in self.results if result["status"] != "finished")
+
+    @property
+    def emulated(self) -> bool:
+        return any(result.get("environment", {}).get("emulated") for result in self.results)
+
+    def values(self, figure: str) -> dict[int, float]:
+        """By seed."""
+        found = {result["cell"]["seed"]: result["figures"].get(figure) for result in self.finished}
+        return {seed: value for seed, value in found.items() if value is not None}
+
+    def mean(self, figure: str) -> float | None:
+        values = self.values(figure).values()
+        return statistics.fmean(values) if values else None
+
+    def deviation(self, figure: str) -> float | None:
+        values = self.values(figure).values()
+        return statistics.stdev(values) if len(values) > 1 else None
+
+
+@dataclass
+class Group:
+    """The rows of one model, batch size and kind of step. The first is the baseline.
+
+    Attributes:
+        of_precisions: Whether the rows differ in precision. Otherwise they differ in the varied options.
+        held: Says how the other of those two is set in all rows.
+    """
+
+    study: Study
+    model: str
+    batch_size: int | None
+    kind: str
+    rows: list[Row]
+    of_precisions: bool = True
+    held: str = ""
+
+    def _first(self, key: str) -> Any:
+        return next((result[key] for row in self.rows for result in row.finished if result.get(key)), None)
+
+    @property
+    def metric(self) -> str:
+        return self._first("metric") or "metric"
+
+    @property
+    def evaluated_samples(self) -> int | None:
+        """The size of the set that the metric was measured on."""
+        return ((self._first("data") or {}).get("samples") or {}).get(metrics.stage_of(self.metric))
+
+    @property
+    def is_accuracy(self) -> bool:
+        """Whether the metric is a fraction to be shown in percent."""
+        return metrics.is_accuracy(self.metric) and all(0 <= (row.mean("metric") or 0) <= 1 for row in self.rows)
+
+    @property
+    def sign(self) -> int:
+        """Times a change in the metric, it gives the gain."""
+        return -1 if (self.study["judging"]["goal"] or metrics.goal_of(self.metric)) == "min" else 1
+
+    @property
+    def tolerance(self) -> float:
+        if (given := self.study["judging"]["tolerance"]) is not None:
+            return given
+        return ACCURACY_TOLERANCE if self.is_accuracy else RELATIVE_TOLERANCE * abs(self.rows[0].mean("metric") or 0)
+
+    @property
+    def noun(self) -> str:
+        return "precision" if self.of_precisions else "setting"
+
+    @property
+    def subject(self) -> str:
+        step = f", {self.kind.replace('_', ' and ')}" if self.study["command"] == "bench" else ""
+        return PurePath(self.model).name + step
+
+    @property
+    def title(self) -> str:
+        parts = (self.subject, self.batch_size and f"batch {self.batch_size}", self.held)
+        return f"{', '.join(str(part) for part in parts if part)}, on {self.study['machine']['device']}"
 
 
 def groups_of(study: Study) -> list[Group]:
