@@ -1,11 +1,17 @@
-"""Replacing an attribute for a while."""
+"""Changing other people's objects for a while. Each change returns its undo, and fits may overlap in threads."""
 
-from collections.abc import Callable
-from functools import partial
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache, partial, wraps
 from typing import Any
 
 Undo = Callable[[], object]
 _ABSENT = object()
+_LOCK = threading.RLock()
+# For each shared thing that is changed, how it was, and the changes that are in force.
+_changes: dict[object, tuple[Any, list[Any]]] = {}
 
 
 def override(owner: object, name: str, value: object) -> Undo:
@@ -20,10 +26,104 @@ def wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> Undo:
     return override(owner, name, partial(wrapper, getattr(owner, name)))
 
 
+def mix_in(instance: object, mixin: type) -> Undo:
+    """Puts the mixin's overrides in front of an instance's class, whatever that is. The instance still pickles."""
+
+    def change(edit: Callable[[tuple[type, ...]], tuple[type, ...]]) -> None:
+        *mixins, base = vars(type(instance)).get("mixed_from", (type(instance),))
+        instance.__class__ = _mixed(*edit(tuple(each for each in mixins if each is not mixin)), base)
+
+    change(lambda others: (mixin, *others))
+    return partial(change, tuple)
+
+
+@cache
+def _mixed(*kinds: type) -> type:
+    base = kinds[-1]
+
+    def reduce(self: Any, protocol: int) -> tuple:
+        return _blank, kinds, *base.__reduce_ex__(self, protocol)[2:]  # type: ignore[call-arg, arg-type]
+
+    names = {"mixed_from": kinds, "__reduce_ex__": reduce, "__module__": base.__module__}
+    return type(base)(base.__name__, kinds, names) if len(kinds) > 1 else base
+
+
+def _blank(*kinds: type) -> object:
+    kind: Any = _mixed(*kinds)
+    return kind.__new__(kind)
+
+
+def set_shared(key: object, read: Callable[[], Any], write: Callable[[Any], object], value: Any) -> Undo:
+    """For a setting of the whole process. The latest change holds, and the last undo puts back what was there."""
+    with _LOCK:
+        changes = (_changes.get(key) or _changes.setdefault(key, (read(), [])))[1]
+        changes.append(own := [value])
+        write(value)
+
+    def undo() -> None:
+        with _LOCK:
+            if any(each is own for each in changes):
+                changes[:] = [each for each in changes if each is not own]
+                write(changes[-1][0] if changes else _changes.pop(key)[0])
+
+    return undo
+
+
+def set_attribute(owner: object, name: str, value: object) -> Undo:
+    """`set_shared`, for an attribute of a class, a module or one of torch's backends."""
+    inherited = isinstance(owner, type)
+
+    def write(value: Any) -> None:
+        delattr(owner, name) if value is _ABSENT else setattr(owner, name, value)
+
+    return set_shared(
+        (id(owner), name), lambda: vars(owner).get(name, _ABSENT) if inherited else getattr(owner, name), write, value
+    )
+
+
+def wrap_in_thread(owner: object, name: str, wrapper: Callable[..., Any]) -> Undo:
+    """As `wrap`, for a function of a class or a module. Other threads go on getting the function itself."""
+    with _LOCK:
+        relay: Any = getattr(owner, name)
+        if not hasattr(relay, "wrappers"):
+            relay = _relay(relay)
+        wrappers = relay.wrappers.setdefault(threading.get_ident(), [])
+        wrappers.append(wrapper)
+        return undo_all(set_attribute(owner, name, relay), partial(wrappers.remove, wrapper))
+
+
+def _relay(function: Callable[..., Any]) -> Callable[..., Any]:
+    by_thread: dict[int, list[Callable[..., Any]]] = {}
+
+    @wraps(function)
+    def relay(*args: Any, **kwargs: Any) -> Any:
+        call = function
+        for wrapper in by_thread.get(threading.get_ident(), ()):
+            call = partial(wrapper, call)
+        return call(*args, **kwargs)
+
+    vars(relay)["wrappers"] = by_thread
+    return relay
+
+
 def replace_in_class(kind: type, name: str, value: object) -> Undo:
-    previous = vars(kind).get(name, _ABSENT)
-    setattr(kind, name, value)
-    return partial(delattr, kind, name) if previous is _ABSENT else partial(setattr, kind, name, previous)
+    return set_attribute(kind, name, value)
+
+
+@contextmanager
+def ignoring(message: str = "", module: str = "") -> Iterator[None]:
+    """Those warnings. `catch_warnings` would leave its filter behind, or drop another's, when threads overlap."""
+    with _LOCK:
+        # The comment keeps this filter apart from an equal one of another thread, or of the user.
+        warnings.filterwarnings("ignore", f"{message}(?#{id(own := object())})", module=module)
+        filters, added = warnings.filters, warnings.filters[0]
+    try:
+        yield
+    finally:
+        del own
+        for each in (filters, warnings.filters):
+            with suppress(ValueError):
+                each.remove(added)  # type: ignore[attr-defined]
 
 
 def undo_all(*undos: Undo) -> Undo:
