@@ -26,6 +26,13 @@ class ForgivingStderr:
         return other is sys.stderr or isinstance(other, ForgivingStderr)  # how tqdm finds the bars on a stream
 
 
+def waiting_bar(description: str, images: int) -> tqdm:
+    """For work on images before training. It shows only if the wait is long."""
+    delay, interval = (1, 0.2) if sys.stderr.isatty() else (10, 30)
+    timing = {"delay": delay, "mininterval": interval, "maxinterval": 60}
+    return tqdm(desc=description, total=images, unit=" images", leave=False, file=ForgivingStderr(), **timing)
+
+
 def progress_bar(description: str, total: float, done: int = 0, unit: str = "step", shown: bool = True) -> tqdm:
     """In a log file it redraws rarely."""
     interval = 0.2 if sys.stderr.isatty() else 30

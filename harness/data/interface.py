@@ -25,6 +25,7 @@ class DataRequest:
     prefers_shape: bool = False  # `shape` is the default, rather than the images' own
     mean: tuple[float, ...] = (0.5,)
     std: tuple[float, ...] = (0.25,)
+    interpolation: str = "bilinear"  # the name of one of Pillow's
     history: History | None = None
     transform: Callable[..., Any] | None = None  # what the `transform` option names
 

@@ -15,6 +15,7 @@ from harness.data.batches.augment import Augmentation, BatchMaker, Normalisation
 from harness.data.batches.device import MIB, Residence
 from harness.data.batches.loader import ImageLoader
 from harness.data.batches.pipeline import Pipeline
+from harness.data.cache.images import Frame
 from harness.data.interface import DataInfo, DataRequest
 from harness.data.samples import Dataset, Split
 from harness.data.sources.cifar import cifar10
@@ -25,8 +26,6 @@ from harness.data.sources.synthetic import count_samples, synthetic
 from harness.errors import require
 from harness.files import cache_folder
 from harness.internals.trainer import batches_begun
-
-__all__ = ["DataRequest", "ImageData"]
 
 
 class ImageData(LightningDataModule, DataInfo):
@@ -132,7 +131,8 @@ class ImageData(LightningDataModule, DataInfo):
         require(needs.shape[0] == 3, f"The model takes {needs.shape[0]} channels, but images are read as RGB.")
         size = self.size or (None if needs.any_size and not needs.prefers_shape else needs.shape[1:])
         if self.source == "cifar10":
-            return cifar10(self.download_dir, size or (32, 32), self.residence.in_memory_limit)
+            frame = Frame(size or (32, 32), interpolation=needs.interpolation)
+            return cifar10(self.download_dir, frame, self.residence.in_memory_limit)
         choices = (bool(self.augmentation.random_crop), self.val_fraction, self.split_seed)
         return Folder(Path(self.source), needs, size, *choices, self.workers, self.skip_corrupt).load()
 
@@ -225,6 +225,7 @@ class ImageData(LightningDataModule, DataInfo):
             "fingerprint": dataset.fingerprint,
             "mean": list(self.normalisation.mean),
             "std": list(self.normalisation.std),
+            "interpolation": self.needs.interpolation,
         }
 
     def overview(self) -> str:

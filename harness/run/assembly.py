@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from harness.config.classes import find_callable
 from harness.config.parser import Config
-from harness.data.interface import data_info
-from harness.data.module import DataRequest, ImageData
+from harness.data.interface import DataRequest, data_info
+from harness.data.module import ImageData
 from harness.errors import InputError, require, users_frames
 from harness.models.catalogue import Network, find_network
 from harness.modules.classifier import Classifier
@@ -45,6 +45,7 @@ def build_data(
 def _networks_needs(network: Network, needs: DataRequest) -> DataRequest:
     if network.normalisation:
         needs = replace(needs, mean=network.normalisation[0], std=network.normalisation[1], prefers_shape=True)
+    needs = replace(needs, interpolation=getattr(network, "interpolation", None) or needs.interpolation)
     return replace(
         needs, shape=network.input_shape, any_size=network.any_size, synthetic_classes=network.synthetic_classes
     )
@@ -110,11 +111,9 @@ def _check_fit(network: nn.Module, name: str, image_shape: list[int], classes: i
             logits = network.eval()(torch.zeros(2, *image_shape))
     except (RuntimeError, AssertionError) as error:
         reason = str(error).partition("\n")[0]
-        about_shapes = any(word in reason.lower() for word in ("shape", "size", "channels", "height", "dimension"))
-        if users_frames(error) and not about_shapes:
-            raise
         where = "".join(f" at {frame.filename}:{frame.lineno}" for frame in users_frames(error)[-1:])
-        raise InputError(f"{name} does not fit {shape} images ({reason}{where}). Set --data.image_size.") from None
+        message = f"{name} does not fit {shape} images ({reason}{where}). Set --data.image_size, or mend the network."
+        raise InputError(message) from None
     for part, training in modes.items():
         part.training = training
     logits = getattr(logits, "logits", logits)

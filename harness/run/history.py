@@ -3,9 +3,11 @@
 from dataclasses import replace
 from typing import Any
 
+from harness.checkpoint.migrations import described_data
 from harness.config.classes import NAMED_DATA
 from harness.config.parser import Config
-from harness.data.module import DataRequest, ImageData
+from harness.data.interface import DataRequest
+from harness.data.module import ImageData
 from harness.data.sources.holdout import History, unpack_members
 from harness.errors import require
 from harness.notices import notice
@@ -17,12 +19,13 @@ TRAINING = ("fit", "diagnose")
 def trained_needs(config: Config, origin: Origin, needs: DataRequest) -> DataRequest:
     """A trained model keeps its classes, size, normalisation and hold-out."""
     if not (described := origin.stored.get("data")):
-        needs = _as_first_trained(needs, origin.initial_data or {})
+        needs = _as_first_trained(needs, described_data(origin.initial_data)) if origin.initial_data else needs
         return replace(needs, sole_split="predict") if config.command == "predict" else needs
     assert origin.checkpoint and origin.path and config.data_choice
     stored = origin.stored["config"]["data"]
+    described = described_data(described)
     needs = replace(needs, classes=described["classes"], shape=tuple(described["image_shape"]), any_size=False)
-    needs = _normalised_as(needs, described)
+    needs = _prepared_as(needs, described)
     same_place = config.data_choice.name == stored["class_path"]
     if stored["class_path"] not in NAMED_DATA:
         members = unpack_members(origin.checkpoint.get(ImageData.__qualname__, {}))
@@ -38,15 +41,15 @@ def trained_needs(config: Config, origin: Origin, needs: DataRequest) -> DataReq
 
 def _as_first_trained(needs: DataRequest, described: dict[str, Any]) -> DataRequest:
     """The size and normalisation that --init_from's weights know become the defaults."""
-    if not described or described["image_shape"][0] != needs.shape[0]:
+    if described["image_shape"][0] != needs.shape[0]:
         return needs
     needs = replace(needs, shape=tuple(described["image_shape"]), prefers_shape=True) if needs.any_size else needs
-    return _normalised_as(needs, described)
+    return _prepared_as(needs, described)
 
 
-def _normalised_as(needs: DataRequest, described: dict[str, Any]) -> DataRequest:
-    """Release 0.1.0 stored these among the options alone."""
-    return replace(needs, mean=tuple(described.get("mean", needs.mean)), std=tuple(described.get("std", needs.std)))
+def _prepared_as(needs: DataRequest, described: dict[str, Any]) -> DataRequest:
+    mean, std = (tuple(described.get(name, getattr(needs, name))) for name in ("mean", "std"))
+    return replace(needs, mean=mean, std=std, interpolation=described["interpolation"])
 
 
 def check_against_run(config: Config, origin: Origin, data: ImageData) -> None:

@@ -1,5 +1,6 @@
-"""The image cache: what it decodes, what it survives, and its room."""
+"""The image cache: what it decodes, what it survives, and its budget."""
 
+import errno
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,9 @@ from PIL import Image
 
 from harness import notices
 from harness.data.cache import decoding, images
+from harness.data.interface import DataRequest
 from harness.data.module import ImageData
+from harness.data.sources import folder as collection
 from harness.errors import InputError
 from tests.helpers import write_images
 
@@ -90,6 +93,56 @@ def test_any_damage_is_mended(suffix, decoded):
     assert read(root) == "cache"
 
 
+def test_an_image_that_is_rewritten_after_its_hashing_is_filed_under_its_new_identity(monkeypatch):
+    first, twin, identify = folder() / "cat/0.png", Path("pets/cat/twin.png"), collection.identify
+    content = shutil.copy(first, twin).read_bytes()
+
+    def identify_then_rewrite(*given):
+        identities = identify(*given)
+        Image.new("RGB", (7, 7), "red").save(first)
+        return identities
+
+    with monkeypatch.context() as patch:
+        patch.setattr(collection, "identify", identify_then_rewrite)
+        read("pets")
+    first.write_bytes(content)
+    assert read("pets") == "cache"
+
+
+def test_a_lost_row_is_not_mended_from_a_file_that_has_changed():
+    split = ImageData(str(folder()), num_workers=0, val_fraction=0).dataset.splits["train"]
+    content = (path := Path(split.paths[0])).read_bytes()
+    with next(Path("cache").rglob("*.pixels")).open("r+b") as file:
+        file.write(bytes(20))
+    Image.new("RGB", (7, 7), "red").save(path)
+    with notices.collected() as messages:
+        assert split.pixels[0, 0, 0].tolist() == [255, 0, 0]
+    path.write_bytes(content)
+    assert read("pets") == "cache" and "0.png has changed" in messages[0]
+
+
+@pytest.mark.parametrize("fate", ["shortened", "refilled", "stale"])
+def test_a_run_goes_on_when_another_host_takes_its_cache_file(fate, monkeypatch):
+    def stale(*_):
+        raise OSError(errno.ESTALE, "Stale file handle")
+
+    split = ImageData(str(folder()), num_workers=0, val_fraction=0).dataset.splits["train"]
+    before, file = split.pixels, next(Path("cache").rglob("*.pixels"))
+    file.write_bytes(file.read_bytes()[ROW_BYTES:] if fate == "refilled" else b"")
+    for name in ("preadv", "pwrite") * (fate == "stale"):
+        monkeypatch.setattr(os, name, stale)
+    np.testing.assert_array_equal(split.pixels, before)
+
+
+def test_images_are_scaled_as_the_network_was_trained():
+    for method in ("bilinear", "bicubic"):
+        data = ImageData(str(folder(method).rename("pets")), DataRequest(interpolation=method), image_size=4)
+        split = data.dataset.splits["train"]
+        expected = Image.open(split.paths[0]).resize((4, 4), Image.Resampling[method.upper()])
+        np.testing.assert_array_equal(split.pixels[0], expected)
+        shutil.rmtree("pets")
+
+
 def test_ranks_decode_once_between_them(decoded):
     with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(read, [folder()] * 3)) == ["cache"] * 3
@@ -109,7 +162,7 @@ def test_the_least_recently_used_folder_is_evicted(decoded, monkeypatch):
 
 
 @pytest.mark.parametrize(("short", "advice"), [("limit", "HARNESS_CACHE_GIB"), ("disk", "free"), ("path", "folder")])
-def test_without_room_it_streams_and_evicts_nothing(short, advice, monkeypatch):
+def test_without_space_it_streams_and_evicts_nothing(short, advice, monkeypatch):
     read(folder("other", 1))
     kept = list(Path("cache").rglob("*.pixels"))
     if short == "limit":

@@ -18,7 +18,7 @@ from PIL import Image
 from torchvision.datasets import CIFAR10
 
 from harness.data.cache import images
-from harness.data.cache.images import read_image
+from harness.data.cache.images import Frame
 from harness.data.module import ImageData
 from harness.errors import InputError
 from tests.helpers import SUBJECTS, flat, run, weights, write_images
@@ -29,6 +29,11 @@ RGB = np.stack([GREY] * 3, axis=-1)
 
 def load(root, **options):
     return ImageData(str(root), **{"num_workers": 0, "val_fraction": 0, **options}).dataset
+
+
+def read_image(path, size=(6, 8)):
+    Frame(size).fill(pixels := np.empty((*size, 3), np.uint8), path)
+    return pixels
 
 
 def turned():
@@ -65,17 +70,17 @@ def test_transparency_is_white_and_other_sizes_are_scaled_and_cropped():
 def test_ambiguous_and_oversized_images_are_refused(monkeypatch):
     Image.fromarray(GREY.astype(np.float32)).save("float.tif")
     with pytest.raises(InputError, match=r"float\.tif.*8 or 16 bits"):
-        read_image("float.tif", None)
+        read_image("float.tif")
     monkeypatch.setattr(images, "MAX_PIXELS", 47)
     with pytest.raises(InputError, match="over the limit"):
-        read_image("float.tif", None)
+        read_image("float.tif")
 
 
 def test_a_format_that_this_pillow_lacks_is_not_called_damaged(monkeypatch):
     Path("new.avif").write_bytes(b"unknown")
     monkeypatch.setattr(Image, "registered_extensions", lambda: {".png": "PNG"})
     with pytest.raises(InputError, match=r"no reader for \.avif files.*install -U pillow"):
-        read_image("new.avif", None)
+        read_image("new.avif")
 
 
 def test_a_pipe_or_a_dangling_link_is_an_unreadable_image():

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from harness import notices
-from harness.data.module import DataRequest, ImageData
-from harness.data.sources.folder import folder_fingerprint
+from harness.data.interface import DataRequest
+from harness.data.module import ImageData
 from harness.data.sources.holdout import History, draw, unpack_members
 from harness.errors import InputError
 
@@ -148,6 +148,10 @@ def test_copies_across_splits_and_classes_are_named():
     with notices.collected() as messages:
         load("pets", val_fraction=0)
     assert "2 of the 4 test images are copies" in messages[0] and "dog/also.png" in messages[1]
+
+
+def folder_fingerprint(root):
+    return load(root).describe()["fingerprint"]
 
 
 def test_the_fingerprint_follows_bytes_and_labels_but_not_names():

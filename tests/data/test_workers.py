@@ -1,15 +1,21 @@
 """Decoding workers outlive the job's signals, and not their parent."""
 
+import errno
 import multiprocessing
 import os
 import signal
 import sys
 import time
 from contextlib import suppress
+from multiprocessing import synchronize
+from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
+import torch
+from PIL import Image
+from torch.utils.data import DataLoader
 
 from harness.data.cache import decoding
 from harness.data.cache.decoding import FileImages
@@ -41,6 +47,18 @@ def test_workers_survive_signals_from_anyone_else():
     sender.join()
     assert (len(workers), len(list(reading))) == (2, 39)
     assert signal.SIGTERM not in signal.pthread_sigmask(signal.SIG_BLOCK, [])
+
+
+@pytest.mark.parametrize("place", [(torch.UntypedStorage, "_share_fd_cpu_"), (synchronize.SemLock, "__init__")])
+def test_batches_arrive_without_shared_memory(place, monkeypatch):
+    def refuse(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(*place, refuse)
+    monkeypatch.setattr(decoding, "DataLoader", lambda *a, **k: DataLoader(*a, **k, timeout=20 * k["num_workers"]))
+    pixels = [block for block, _ in blocks()]
+    expected = [np.asarray(Image.open(path)) for path in Path("pets").rglob("*.png")]
+    np.testing.assert_array_equal(torch.stack(pixels), [expected] * 40)
 
 
 @pytest.mark.parametrize("late", [False, True])

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from harness.data.samples import Split
 from harness.errors import require
+from harness.optim.tables import has_kernels
 
 _BLOCK = 1024
 
@@ -64,7 +64,7 @@ class BatchMaker:
         self.augmentation, self.dtype, self.channels_last = augmentation, dtype, channels_last
         self.layout = torch.channels_last if channels_last else torch.contiguous_format
         self.affine = affine.to(device)  # a factor for each channel, then an offset for each
-        self.has_kernel = device.type == "cuda" and find_spec("triton") is not None
+        self.has_kernel = device.type == "cuda" and has_kernels(device)
         # Write each batch over the last one of its size, where a graph reads it. Nobody may keep a batch.
         self.in_place = False
         self._outputs: dict[int, tuple[Tensor, Tensor]] = {}
@@ -82,7 +82,7 @@ class BatchMaker:
         images, labels = self._outputs[count] if self.in_place else self._outputs.pop(count)
         grid = (count, -(-height * width * channels // _BLOCK))
         constants = (height, width, channels, self.augmentation.cutout, self.channels_last, _BLOCK)
-        _kernel()[grid](pixels, plan, first, self.affine, images, labels, *constants)
+        kernels().prepare_batch[grid](pixels, plan, first, self.affine, images, labels, *constants)
         return images, labels
 
     def with_torch(self, pixels: Tensor, plan: Tensor, first: int, count: int) -> tuple[Tensor, Tensor]:
@@ -109,8 +109,8 @@ def cut_out(images: Tensor, plan: Tensor, side: int) -> None:
 
 
 @cache
-def _kernel() -> Any:
-    return import_module("harness.data.batches.kernel").prepare_batch
+def kernels() -> Any:
+    return import_module("harness.data.batches.kernel")
 
 
 def _mirrored(position: Tensor, side: int) -> Tensor:

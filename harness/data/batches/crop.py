@@ -1,15 +1,13 @@
 """Random resized crops, as torchvision's RandomResizedCrop makes them, on the images' device."""
 
 import math
-from functools import cache
-from importlib import import_module
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
+from harness.data.batches.augment import kernels
 from harness.data.batches.device import to_device
 
 _RATIOS = (3 / 4, 4 / 3)
@@ -42,7 +40,8 @@ def crop_with_kernel(pixels: Tensor, table: Tensor, size: tuple[int, int]) -> Te
     channels = pixels.shape[3]
     crops = pixels.new_empty(len(table), *size, channels)
     grid = (len(table), -(-math.prod(size) * channels // _BLOCK))
-    _kernel()[grid](pixels, to_device(table, pixels.device), crops, pixels[0].numel(), *size, channels, _BLOCK)
+    table = to_device(table, pixels.device)
+    kernels().resize_crops[grid](pixels, table, crops, pixels[0].numel(), *size, channels, _BLOCK)
     return crops
 
 
@@ -56,8 +55,3 @@ def crop_with_torch(pixels: Tensor, table: Tensor, size: tuple[int, int]) -> Ten
         scaled = interpolate(box if box.is_cpu else box.float(), size, mode="bilinear", antialias=True)
         crop.copy_((scaled if box.is_cpu else scaled.round_())[0].permute(1, 2, 0))
     return crops
-
-
-@cache
-def _kernel() -> Any:
-    return import_module("harness.data.batches.kernel").resize_crops

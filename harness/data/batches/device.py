@@ -11,7 +11,7 @@ from harness.data.samples import Block, Dataset, MemoryImages, Split
 
 MIB = 2**20
 _SHARE_OF_FREE = 0.25
-# On a CPU, the mapped cache is nearly as quick, and its pages are shared and can be reclaimed.
+# On a CPU, the cache is nearly as quick, and its pages are shared and can be reclaimed.
 _ELSEWHERE_MIB = 256
 _IN_MEMORY_MIB = 2048
 

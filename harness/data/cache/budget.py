@@ -1,4 +1,4 @@
-"""The image cache's folder: its size limit, the disk's room, and evicting what was used longest ago."""
+"""The image cache's folder: its size limit, the disk's free space, and evicting what was used longest ago."""
 
 import hashlib
 import math
@@ -48,7 +48,7 @@ class CacheBudget:
         excess, spare = max(over_limit, over_disk), entries.keys() - self._in_use
         if excess <= sum(sizes[stem] for stem in spare):
             for stem in sorted(spare, key=lambda stem: max(status.st_mtime_ns for status in entries[stem].values())):
-                # One that is locked is being filled. One that is only being read lives on in its mapping.
+                # One that is locked is being filled. One that is only being read lives on as an open file.
                 if excess > 0 and _evicted(self.folder / f"{stem}.lock", list(entries[stem])):
                     excess -= sizes[stem]
         if excess > 0:

@@ -4,18 +4,22 @@ import math
 import os
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 
-from harness.data.cache.images import Frame, UnreadableImage
-from harness.data.cache.waiting import waiting_bar
+from harness.data.cache.images import FOUND, Frame, UnreadableImage
 from harness.data.cache.workers import obey_parent_alone, stop_signals_held
 from harness.data.samples import Block
+from harness.notices import notice
+from harness.progress import waiting_bar
 
-Decoded = tuple[Tensor, list[tuple[int, int]], dict[int, UnreadableImage]]
+# A batch's pixels, a FOUND record for each file, and the failures by their place in the batch.
+Decoded = tuple[Tensor, np.ndarray, dict[int, UnreadableImage]]
 
 _CHUNK_BYTES = 2**22
 
@@ -34,34 +38,43 @@ class FileImages:
         return self.frame.shape
 
     def read(self, batches: Sequence[np.ndarray], pin: bool = False) -> Iterator[Block]:
-        for pixels, sizes, failures in self._decode(batches, pin):
+        for pixels, found, failures in self._decode(batches, pin):
             if failures:
                 raise next(iter(failures.values()))
-            yield pixels, np.array(sizes)
+            yield pixels, found["size"].astype(np.int64)
 
-    def survey(self, rows: np.ndarray) -> Generator[tuple[np.ndarray, Decoded], None, None]:
-        """Decodes these files in small chunks, showing progress. It gives each chunk's numbers too."""
+    def survey(self, rows: np.ndarray, skip_corrupt: bool) -> Generator[tuple[np.ndarray, ...], None, None]:
+        """Decodes these files in chunks, showing progress. It gives the numbers, pixels and records of the sound."""
         step = min(256, max(1, _CHUNK_BYTES // math.prod(self.shape)))
         chunks = np.split(rows, range(step, len(rows), step))
         with waiting_bar("Decoding", len(rows)) as bar:
-            for chunk, decoded in zip(chunks, self._decode(chunks), strict=True):
-                yield chunk, decoded
+            for chunk, (pixels, found, failures) in zip(chunks, self._decode(chunks), strict=True):
+                if failures and not skip_corrupt:
+                    raise next(iter(failures.values()))
+                sound = np.delete(np.arange(len(chunk)), list(failures)) if failures else slice(None)
+                yield chunk[sound], pixels.numpy()[sound], found[sound]
                 bar.update(len(chunk))
 
     def _decode(self, batches: Sequence[np.ndarray], pin: bool = False) -> Iterator[Decoded]:
-        """For each batch of numbers, its pixels, its sizes, and its failures by number."""
-        loader = DataLoader(
-            _Files(self.paths, self.frame),
-            batch_size=None,
-            sampler=list(batches),
-            num_workers=max(0, min(self.workers, len(batches) - 1)),
-            pin_memory=pin,
-            worker_init_fn=obey_parent_alone,
-            generator=torch.Generator(),  # otherwise it draws on the model's random numbers
-        )
-        with stop_signals_held():
-            decoded = iter(loader)
-        yield from decoded
+        def started(workers: int) -> Iterator[Decoded]:
+            loader = DataLoader(
+                _Files(self.paths, self.frame),
+                batch_size=None,
+                sampler=list(batches),
+                num_workers=workers,
+                collate_fn=tuple,
+                pin_memory=pin,
+                worker_init_fn=obey_parent_alone,
+                generator=torch.Generator(),  # otherwise it draws on the model's random numbers
+            )
+            with stop_signals_held():
+                return iter(loader)
+
+        try:
+            return started(max(0, min(self.workers, len(batches) - 1)))
+        except OSError as error:  # their queues need shared memory too
+            notice(f"The images are decoded in one process, since workers cannot start: {error.strerror}.")
+            return started(0)
 
 
 class _Files(Dataset):
@@ -70,12 +83,24 @@ class _Files(Dataset):
         self.paths = np.array([os.fsencode(path) for path in paths])
         self.frame = frame
 
-    def __getitem__(self, rows: np.ndarray) -> Decoded:
-        pixels = np.zeros((len(rows), *self.frame.shape), dtype=np.uint8)
-        sizes, failures = [(0, 0)] * len(rows), {}
+    def __getitem__(self, rows: np.ndarray) -> tuple[Any, ...]:
+        pixels, found, failures = np.zeros((len(rows), *self.frame.shape), np.uint8), np.zeros(len(rows), FOUND), {}
         for index, row in enumerate(rows):
             try:
-                sizes[index] = self.frame.fill(pixels[index], os.fsdecode(self.paths[row]))
+                found[index] = self.frame.fill(pixels[index], os.fsdecode(self.paths[row]))
             except UnreadableImage as error:  # raised here, it would reach the user inside a worker's traceback
-                failures[int(row)] = error
-        return torch.from_numpy(pixels), sizes, failures
+                failures[index] = error
+        return _Parcel(pixels) if get_worker_info() else torch.from_numpy(pixels), found, failures
+
+
+@dataclass
+class _Parcel:
+    """Arrives as a tensor: in shared memory, or else through the pipe. A queue drops what it cannot pickle."""
+
+    pixels: np.ndarray
+
+    def __reduce__(self) -> tuple:
+        try:
+            return ForkingPickler.loads, (bytes(ForkingPickler.dumps(torch.from_numpy(self.pixels))),)
+        except (RuntimeError, OSError):
+            return torch.from_numpy, (self.pixels,)

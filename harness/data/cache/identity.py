@@ -10,9 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
-from harness.data.cache.waiting import waiting_bar
 from harness.errors import HarnessError
 from harness.files import replacing
+from harness.progress import waiting_bar
 
 _CHUNK = 256
 _READERS = 8
@@ -35,6 +35,10 @@ def identify(paths: Sequence[str], memo: Path) -> np.ndarray:
             with suppress(HarnessError), replacing(memo) as file:
                 file.write(rows.tobytes())
     return identities
+
+
+def identity_of(content: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(content).digest()[:8], "little")
 
 
 def positions(wanted: np.ndarray, among: np.ndarray) -> np.ndarray:
@@ -83,11 +87,8 @@ def _identity(path: str) -> int:
     """0 if the file cannot be read, which decoding then reports."""
     with suppress(OSError):
         if stat.S_ISREG(os.stat(path).st_mode):  # noqa: PTH116 - a Path for each of a million files is slow
-            digest = hashlib.sha256()
             with open(path, "rb", buffering=0) as file:  # noqa: PTH123
-                while block := file.read(2**18):
-                    digest.update(block)
-            return int.from_bytes(digest.digest()[:8], "little")
+                return int.from_bytes(hashlib.file_digest(file, "sha256").digest()[:8], "little")
     return 0
 
 
@@ -97,4 +98,4 @@ def _stamp(path: str) -> int:
         status = os.stat(path)  # noqa: PTH116
         # ctime also catches a file that was replaced with its modification time kept.
         times = (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-    return int.from_bytes(hashlib.sha256(os.fsencode(f"{times}{path}")).digest()[:8], "little")
+    return identity_of(os.fsencode(f"{times}{path}"))

@@ -1,5 +1,6 @@
 """Reading one image file as users really have them."""
 
+import io
 import math
 import warnings
 from dataclasses import dataclass
@@ -8,10 +9,13 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
+from harness.data.cache.identity import identity_of
 from harness.errors import InputError
 
 EXTENSIONS = {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 MAX_PIXELS = 80_000_000
+# What decoding finds out: the identity of the very bytes that were decoded, and the image's size in its frame.
+FOUND = np.dtype([("identity", "<u8"), ("size", "<u4", 2)])
 
 
 class UnreadableImage(InputError):
@@ -25,48 +29,57 @@ class UnreadableImage(InputError):
 
 @dataclass(frozen=True)
 class Frame:
-    """The room that each decoded image gets: `size` pixels of RGB.
+    """The space that each decoded image gets: `size` pixels of RGB.
 
     An image is scaled to cover it and cropped centrally, or else kept `whole` for random crops. A whole image keeps
-    its proportions, shrinks until its pixels fit, and lies row after row from the start of the room.
+    its proportions, shrinks until its pixels fit, and lies row after row from the start of the space.
     """
 
     size: tuple[int, int]
     whole: bool = False
+    interpolation: str = "bilinear"
 
-    @classmethod
-    def for_cropping(cls, size: tuple[int, int]) -> "Frame":
+    def for_cropping(self) -> "Frame":
         """Twice the pixels, so that a crop of half the image needs no enlarging."""
-        return cls((round(size[0] * math.sqrt(2)), round(size[1] * math.sqrt(2))), whole=True)
+        height, width = (round(side * math.sqrt(2)) for side in self.size)
+        return Frame((height, width), True, self.interpolation)
 
     @property
     def shape(self) -> tuple[int, int, int]:
         return (*self.size, 3)
 
-    def fill(self, room: np.ndarray, path: str) -> tuple[int, int]:
-        """Decodes a file into `room`, and returns the height and width that it has there."""
-        most = math.prod(self.size)
-        pixels = _shrunk(open_image(path, most), most) if self.whole else read_image(path, self.size)
-        flat = room.reshape(-1)
+    @property
+    def name(self) -> str:
+        return f"{self.size[0]}x{self.size[1]}-{self.interpolation}{'-whole' * self.whole}"
+
+    def fill(self, out: np.ndarray, path: str) -> tuple:
+        """Decodes a file into `out`, and returns its FOUND record."""
+        image, identity = open_image(path, math.prod(self.size) if self.whole else None)
+        pixels, flat = np.asarray(self.fit(image)), out.reshape(-1)
         flat[: pixels.size], flat[pixels.size :] = pixels.reshape(-1), 0
-        return pixels.shape[0], pixels.shape[1]
+        return identity, pixels.shape[:2]
+
+    def fit(self, image: Image.Image) -> Image.Image:
+        most, method = math.prod(self.size), Image.Resampling[self.interpolation.upper()]
+        if not self.whole:
+            return image if image.size == self.size[::-1] else ImageOps.fit(image, self.size[::-1], method)
+        if (scale := math.sqrt(most / (image.width * image.height))) >= 1:
+            return image
+        height = min(max(1, int(image.height * scale)), most)
+        return image.resize((max(1, min(round(image.width * scale), most // height)), height), method)
 
 
-def read_image(path: str, size: tuple[int, int] | None) -> np.ndarray:
-    """Upright uint8 RGB of shape (height, width, 3). With a size, it is scaled to cover it and cropped centrally."""
-    return fit_image(open_image(path), size)
-
-
-def open_image(path: str, enough_pixels: int | None = None) -> Image.Image:
-    """A JPEG with far more than `enough_pixels` is decoded at a half, a quarter or an eighth of its size."""
+def open_image(path: str, enough_pixels: int | None = None) -> tuple[Image.Image, int]:
+    """Upright RGB, and its identity. A JPEG with far more than `enough_pixels` is decoded at a fraction of its size."""
     try:
-        with warnings.catch_warnings(action="ignore"), Image.open(path) as file:
+        content = Path(path).read_bytes()
+        with warnings.catch_warnings(action="ignore"), Image.open(io.BytesIO(content)) as file:
             if file.width * file.height > MAX_PIXELS:
                 raise ValueError(f"it is {file.width}×{file.height}, over the limit of {MAX_PIXELS:,} pixels")
             if enough_pixels:
                 scale = math.sqrt(enough_pixels / (file.width * file.height))
                 file.draft(None, (math.ceil(file.width * scale), math.ceil(file.height * scale)))
-            return _to_rgb(ImageOps.exif_transpose(file), file.format)
+            return _to_rgb(ImageOps.exif_transpose(file), file.format), identity_of(content)
     except Image.UnidentifiedImageError:
         raise UnreadableImage(path, _why_unidentified(path)) from None
     except (OSError, ValueError, SyntaxError, EOFError, RuntimeError, Image.DecompressionBombError) as error:
@@ -78,20 +91,6 @@ def _why_unidentified(path: str) -> str:
     if extension in Image.registered_extensions():
         return "it is not an image, or is damaged"
     return f"Pillow {Image.__version__} has no reader for {extension} files (`pip install -U pillow` brings one)"
-
-
-def _shrunk(image: Image.Image, most_pixels: int) -> np.ndarray:
-    if (scale := math.sqrt(most_pixels / (image.width * image.height))) < 1:
-        height = min(max(1, int(image.height * scale)), most_pixels)
-        width = max(1, min(round(image.width * scale), most_pixels // height))
-        image = image.resize((width, height), Image.Resampling.BILINEAR)
-    return np.asarray(image)
-
-
-def fit_image(image: Image.Image, size: tuple[int, int] | None) -> np.ndarray:
-    if size is not None and (image.height, image.width) != size:
-        image = ImageOps.fit(image, size[::-1], Image.Resampling.BILINEAR)
-    return np.asarray(image)
 
 
 def _to_rgb(image: Image.Image, file_format: str | None) -> Image.Image:

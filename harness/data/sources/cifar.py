@@ -8,16 +8,17 @@ import torch
 from filelock import FileLock
 from PIL import Image
 
-from harness.data.cache.images import fit_image
+from harness.data.cache.images import Frame
 from harness.data.samples import Dataset, Split
 from harness.errors import InputError, require
 
 _TIMEOUT_S = 30
 
 
-def cifar10(folder: Path, size: tuple[int, int], limit_bytes: float) -> Dataset:
+def cifar10(folder: Path, frame: Frame, limit_bytes: float) -> Dataset:
     from torchvision.datasets import CIFAR10  # slow to import
 
+    size = frame.size
     require(
         60_000 * size[0] * size[1] * 3 <= limit_bytes,
         f"cifar10 at {size[0]}×{size[1]} exceeds --data.resident_mib. Raise that, or lower --data.image_size.",
@@ -40,6 +41,6 @@ def cifar10(folder: Path, size: tuple[int, int], limit_bytes: float) -> Dataset:
         socket.setdefaulttimeout(previous)
     splits = {}
     for name, part in zip(("train", "test"), parts, strict=True):
-        pixels = part.data if size == (32, 32) else [fit_image(Image.fromarray(image), size) for image in part.data]
+        pixels = part.data if size == (32, 32) else [frame.fit(Image.fromarray(image)) for image in part.data]
         splits[name] = Split.whole(torch.from_numpy(np.ascontiguousarray(pixels)), torch.tensor(part.targets))
     return Dataset(parts[0].classes, splits, "cifar10")

@@ -1,4 +1,4 @@
-"""A folder of images: listed, identified, divided into splits, and cached if there is room."""
+"""A folder of images: listed, identified, divided into splits, and cached if they fit."""
 
 import hashlib
 from collections import Counter
@@ -11,9 +11,9 @@ import torch
 
 from harness.data.cache.budget import CacheBudget, CacheFull
 from harness.data.cache.decoding import FileImages
-from harness.data.cache.entries import cached
 from harness.data.cache.identity import identify, scrambled
 from harness.data.cache.images import Frame, UnreadableImage, open_image
+from harness.data.cache.pixels import CachedImages
 from harness.data.interface import DataRequest
 from harness.data.samples import Dataset, Images, Split
 from harness.data.sources.listing import Listing, list_everything, list_folder
@@ -47,21 +47,22 @@ class Folder:
         files, rows = _identified(self.root, listings, budget)
         if list(rows) == ["val"] and needs.history and is_runs_own(files, needs.history):
             rows = {"train": rows["val"]}
-        fingerprint = _fingerprint(classes, files, rows)
+        listed = rows
         unopened = np.flatnonzero(files.identities == 0)
         if len(unopened) and not self.skip_corrupt:
             raise UnreadableImage(files.paths[unopened[0]], "it is missing, not permitted, or not a regular file")
         rows = self._without(rows, unopened)
         size = self.size or usual_size([files.paths[row] for row in rows.get("train", next(iter(rows.values())))])
         cropping = self.crops and "train" in rows
-        frame, first = (Frame.for_cropping(size), rows["train"]) if cropping else (Frame(size), _all(rows))
-        training, unreadable = self._decode(files, first, frame, budget)
+        frame = Frame(size, interpolation=needs.interpolation)
+        first = (rows["train"], frame.for_cropping()) if cropping else (_all(rows), frame)
+        training, unreadable = self._decode(files, *first, budget)
         rows = self._without(rows, unreadable)
         rows, held_out = divide(files, rows, self.val_fraction, self.split_seed, needs.history)
         evaluation, skipped = training, [*unopened, *unreadable]
         if cropping and len(rows) > 1:
             rest = _all({name: chosen for name, chosen in rows.items() if name != "train"})
-            evaluation, unreadable = self._decode(files, rest, Frame(size), budget)
+            evaluation, unreadable = self._decode(files, rest, frame, budget)
             rows, skipped = self._without(rows, unreadable), [*skipped, *unreadable]
         if skipped:
             some = ", ".join(files.paths[row] for row in skipped[:3]) + ", ..." * (len(skipped) > 3)
@@ -70,21 +71,19 @@ class Folder:
         identities = {name: files.identities[rows.get(name, [])] for name in ("train", "val")}
         if needs.history:
             identities["once"] = np.setdiff1d(needs.history.trained, identities["train"])
-        return Dataset(classes, splits, fingerprint, held_out, len(skipped), identities)
+        return Dataset(classes, splits, _fingerprint(classes, files, listed), held_out, len(skipped), identities)
 
-    def _decoded(
-        self, files: Files, wanted: np.ndarray, frame: Frame, budget: CacheBudget
-    ) -> tuple[Images, np.ndarray]:
+    def _decode(self, files: Files, wanted: np.ndarray, frame: Frame, budget: CacheBudget) -> tuple[Images, np.ndarray]:
         """The images, and which of those wanted are known to be unreadable."""
         streamed = FileImages(files.paths, frame, self.workers)
         try:
-            mapped = cached(streamed, files.identities, wanted, budget, self.skip_corrupt)
-            return mapped, wanted[mapped.slots[wanted] < 0]
+            cached = CachedImages(streamed, files.identities, wanted, budget, self.skip_corrupt)
+            return cached, wanted[cached.slots[wanted] < 0]
         except (CacheFull, OSError) as error:
             reason = error if isinstance(error, CacheFull) else f"{error.strerror}. Set HARNESS_CACHE to another folder"
             notice(f"The images are decoded as they are needed, since {budget.folder} cannot hold them: {reason}.")
-        surveyed = streamed.survey(wanted) if self.skip_corrupt else ()
-        return streamed, np.array([row for _, (_, _, failures) in surveyed for row in failures], dtype=int)
+        sound = [rows for rows, _, _ in streamed.survey(wanted, True)] if self.skip_corrupt else [wanted]
+        return streamed, np.setdiff1d(wanted, np.concatenate(sound))
 
     def _without(self, rows: Rows, unreadable: np.ndarray) -> Rows:
         rows = {name: listed[~np.isin(listed, unreadable)] for name, listed in rows.items()}
@@ -93,18 +92,12 @@ class Folder:
         return rows
 
 
-def folder_fingerprint(root: Path) -> str:
-    """What `Dataset.fingerprint` would be, without decoding anything."""
-    classes, listings = list_folder(root, None, "train")
-    return _fingerprint(classes, *_identified(root, listings, CacheBudget(root)))
-
-
 def usual_size(paths: list[str]) -> tuple[int, int]:
     """The commonest size in a sample of the images, or 224×224 if that is smaller."""
     sizes: Counter[tuple[int, int]] = Counter()
     for path in paths[:: max(1, len(paths) // 32)]:
         with suppress(UnreadableImage):  # reported when the whole set is read
-            sizes[open_image(path).size[::-1]] += 1
+            sizes[open_image(path)[0].size[::-1]] += 1
     largest = (LARGEST_DEFAULT_SIDE, LARGEST_DEFAULT_SIDE)
     size = sizes.most_common(1)[0][0] if sizes else largest
     return size if max(size) <= LARGEST_DEFAULT_SIDE else largest

@@ -22,7 +22,7 @@ class History:
         options: Its --data.* options.
         same_place: Its --data is today's.
         validates: Today's command needs the validation set.
-        members: Its `Dataset.identities`. Release 0.1.0 stored none.
+        members: Its `Dataset.identities`. A checkpoint of weights alone has none.
         saved_at: When its file was written, as a timestamp.
     """
 
@@ -34,20 +34,9 @@ class History:
     saved_at: float = 0.0
 
     @property
-    def by_position(self) -> bool:
-        """Release 0.1.0 chose a hold-out by the files' order."""
-        return self.described["val_held_out"] and "fingerprint" not in self.described
-
-    @property
     def trained(self) -> np.ndarray:
         """The identities of all images that the run has ever trained on."""
         return np.concatenate([self.members.get(name, np.empty(0, np.uint64)) for name in ("train", "once")])
-
-    @property
-    def pool_size(self) -> int:
-        """How many images the training folder gave."""
-        samples = self.described["samples"]
-        return samples["train"] + (samples["val"] if self.described["val_held_out"] else 0)
 
 
 def pack_members(identities: dict[str, np.ndarray]) -> dict[str, Any]:
@@ -61,7 +50,7 @@ def unpack_members(state: dict[str, Any]) -> dict[str, np.ndarray]:
 
 
 def draw(identities: np.ndarray, labels: np.ndarray, fraction: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """The training and validation rows of a new run. An image's side depends on its bytes and the seed alone.
+    """The training and validation rows of a new run. An image's split depends on its bytes and the seed alone.
 
     Two exceptions keep tiny folders usable: a class always keeps an image to train on, and one image always validates.
     """

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from harness.checkpoint import migrations
 from harness.data.samples import share_by_position
 from harness.data.sources.holdout import History, draw, recall
 from harness.errors import require
@@ -28,7 +29,8 @@ def is_runs_own(files: Files, history: History) -> bool:
     if not history.described["val_held_out"]:
         return False
     if not history.members:
-        return 0 <= len(files.paths) - history.pool_size <= history.described["skipped_files"]
+        samples = history.described["samples"]
+        return 0 <= len(files.paths) - samples["train"] - samples["val"] <= history.described["skipped_files"]
     trained, held = (np.isin(files.identities, history.members[name]) for name in ("train", "val"))
     return bool(trained.any() and (trained | held).mean() > 0.5)
 
@@ -41,8 +43,10 @@ def divide(files: Files, rows: Rows, fraction: float, seed: int, history: Histor
         identities, labels = files.identities[pool], files.labels[pool]
         if history and members and (history.same_place or np.isin(identities, members["train"]).any()):
             kept, held = recall(identities, members)
-        elif history and history.by_position:
-            kept, held = _by_position(files, pool, history)
+        elif history and migrations.held_out_by_position(history.described):
+            paths = [files.paths[row] for row in pool]
+            marks = migrations.redraw_by_position(history, paths, labels, share_by_position)
+            kept, held = np.flatnonzero(~marks), np.flatnonzero(marks)
         else:
             if history and history.same_place:  # other settings would draw from what it trained on
                 fraction = history.options["val_fraction"] * history.described["val_held_out"]
@@ -56,23 +60,6 @@ def divide(files: Files, rows: Rows, fraction: float, seed: int, history: Histor
         rows["val"] = _without_trained(files, rows["val"], history)
     _mention_copies(files, rows, members)
     return {name: rows[name] for name in ("train", "val", "test", "predict") if len(rows.get(name, ()))}, held_out
-
-
-def _by_position(files: Files, pool: np.ndarray, history: History) -> tuple[np.ndarray, np.ndarray]:
-    labels, root = files.labels[pool], files.root
-    held, known = np.zeros(len(pool), dtype=bool), np.arange(len(pool))
-    if len(pool) > history.pool_size:  # adding or renaming a file sets its ctime
-        known = np.flatnonzero([Path(files.paths[row]).stat().st_ctime <= history.saved_at for row in pool])
-    if len(known) == history.pool_size:
-        held[known] = share_by_position(labels[known], history.options["val_fraction"], history.options["split_seed"])
-    if history.validates:
-        require(
-            held.any(),
-            f"The run chose its hold-out by the order of {history.pool_size} images, but {root} now has {len(labels)}. "
-            "Put the folder back as it was, or start a new run.",
-        )
-        notice("The run chose its hold-out by the files' order, so it is the same only if none has been renamed since.")
-    return np.flatnonzero(~held), np.flatnonzero(held)
 
 
 def _without_trained(files: Files, val: np.ndarray, history: History) -> np.ndarray:

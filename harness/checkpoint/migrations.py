@@ -1,0 +1,38 @@
+"""Everything that reads what an earlier release stored. It imports no torch, so that `report` starts quickly."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from harness.errors import require
+from harness.notices import notice
+
+
+def described_data(described: dict[str, Any]) -> dict[str, Any]:
+    """What a checkpoint says of its images, with what earlier releases took for granted."""
+    return {"task": "single_label", "interpolation": "bilinear"} | described
+
+
+def held_out_by_position(described: dict[str, Any]) -> bool:
+    """0.1.0 drew a folder's hold-out by the files' order, and listed no images."""
+    return described["val_held_out"] and "fingerprint" not in described
+
+
+def redraw_by_position(history: Any, paths: list[str], labels: Any, share: Callable[..., Any]) -> Any:
+    """Marks the hold-out of a 0.1.0 run, given its `History`. Files that are newer than the checkpoint train."""
+    import numpy as np
+
+    count = sum(history.described["samples"][name] for name in ("train", "val"))
+    held, known = np.zeros(len(paths), dtype=bool), np.arange(len(paths))
+    if len(paths) > count:  # adding or renaming a file sets its ctime
+        known = np.flatnonzero([Path(path).stat().st_ctime <= history.saved_at for path in paths])
+    if len(known) == count:
+        held[known] = share(labels[known], history.options["val_fraction"], history.options["split_seed"])
+    if history.validates:
+        require(
+            held.any(),
+            f"The run chose its hold-out by the order of {count} images, but the folder now has {len(paths)}. "
+            "Put it back as it was, or start a new run.",
+        )
+        notice("The run chose its hold-out by the files' order, so it is the same only if none has been renamed since.")
+    return held
