@@ -67,9 +67,6 @@ class DataInfo:
     def drop_short_batches(self) -> None:
         """For timing, where every step should do the same work."""
 
-    def pad_evaluation(self) -> None:
-        """Repeats the first val and test samples until every rank has as many, for a module that gathers them."""
-
 
 def data_info(data: object) -> DataInfo:
     return data if isinstance(data, DataInfo) else DataInfo()

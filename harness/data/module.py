@@ -105,7 +105,6 @@ class ImageData(LightningDataModule, DataInfo):
         self.normalisation = Normalisation.checked(*mean_and_std, self.channels)
         self.affine = self.normalisation.affine(self.channels)
         self._first_batch: list[Tensor] = []
-        self._padded = False
 
     @cached_property
     def dataset(self) -> Dataset:
@@ -167,9 +166,6 @@ class ImageData(LightningDataModule, DataInfo):
     def drop_short_batches(self) -> None:
         self.drop_last = True
 
-    def pad_evaluation(self) -> None:
-        self._padded = True
-
     def train_dataloader(self) -> ImageLoader:
         trainer = self.trainer
         assert trainer is not None
@@ -187,10 +183,10 @@ class ImageData(LightningDataModule, DataInfo):
 
     def val_dataloader(self) -> Any:
         splits = self.dataset.splits
-        return replace(self._loader(splits["val"]), padded=self._padded) if "val" in splits else []
+        return replace(self._loader(splits["val"]), padded=True) if "val" in splits else []
 
     def test_dataloader(self) -> ImageLoader:
-        return replace(self._loader(self.dataset.splits["test"]), padded=self._padded)
+        return replace(self._loader(self.dataset.splits["test"]), padded=True)
 
     def predict_dataloader(self) -> ImageLoader:
         return replace(self._loader(self.dataset.predicted), labelled=self.predicts_pairs)
@@ -198,7 +194,8 @@ class ImageData(LightningDataModule, DataInfo):
     def _loader(self, split: Split, augmentation: Augmentation | None = None) -> ImageLoader:
         trainer = self.trainer
         assert trainer is not None
-        require(len(split) >= trainer.world_size, f"{len(split)} sample(s) cannot be shared among the devices.")
+        shared = len(split) >= trainer.world_size or (augmentation is None and not trainer.predicting)
+        require(shared, f"{len(split)} sample(s) cannot be shared among the devices.")
         device = trainer.strategy.root_device
         needs = self.needs
         maker = BatchMaker(augmentation or Augmentation(), self.affine, needs.dtype, needs.channels_last, device)

@@ -4,8 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import Strategy
 
 from harness.internals.patching import Undo, override, undo_all, wrap
+
+
+def spawns(strategy: Strategy) -> bool:
+    """Whether each call of the Trainer runs in new processes, and returns to this one."""
+    return hasattr(strategy.launcher, "get_extra_results")
 
 
 def leave_signals_alone(trainer: Trainer) -> Undo:
@@ -33,12 +39,3 @@ def excuse_write_errors(logger: object, tell: Callable[[OSError], None]) -> Undo
             return tell(error)
 
     return undo_all(*(wrap(logger, name, attempt) for name in ("log_metrics", "log_hyperparams", "save", "finalize")))
-
-
-def adjust_logging(module: object, adjust: Callable[[Any, dict[str, Any]], dict[str, Any]]) -> Undo:
-    """`adjust(value, keywords)` gives the keywords that `self.log` goes on with."""
-
-    def log(original: Callable[..., None], name: str, value: Any, *args: Any, **named: Any) -> None:
-        original(name, value, *args, **adjust(value, named))
-
-    return wrap(module, "log", log)

@@ -7,9 +7,9 @@ from functools import partial
 from typing import Any
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.trainer.states import RunningStage
+from lightning.pytorch.utilities import CombinedLoader
 
-from harness.internals.patching import Undo, undo_all, wrap
+from harness.internals.patching import Undo, mix_in, override, undo_all, wrap
 
 
 def call_when_settled(trainer: Trainer, after_batch: Callable[[], None], after_epoch: Callable[[], None]) -> Undo:
@@ -43,15 +43,21 @@ def stopped_early(trainer: Trainer) -> bool:
     return bool(trainer.should_stop and loop._can_stop_early and not at_length)
 
 
-def shard_evaluation_without_padding(trainer: Trainer) -> Undo:
-    """Lightning repeats samples to even out the ranks, except when predicting."""
+class _WithStandIns:
+    stand_ins: list[Any]
+    _flattened: list[Any]
 
-    def resolve(original: Callable[..., Any], loader: Any, shuffle: bool, mode: RunningStage | None = None) -> Any:
-        return original(
-            loader, shuffle=shuffle, mode=mode if mode == RunningStage.TRAINING else RunningStage.PREDICTING
-        )
+    def __iter__(self) -> Any:
+        loaders, self._flattened = self._flattened, self.stand_ins
+        try:
+            return super().__iter__()  # type: ignore[misc]
+        finally:
+            self._flattened = loaders
 
-    return wrap(trainer._data_connector, "_resolve_sampler", resolve)
+
+def iterate_over(combined: CombinedLoader, stand_ins: list[Any]) -> Undo:
+    """Has the batches come from `stand_ins`, one for each loader. Users' code still finds its own loaders."""
+    return undo_all(mix_in(combined, _WithStandIns), override(combined, "stand_ins", stand_ins))
 
 
 @dataclass(frozen=True)

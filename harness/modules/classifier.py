@@ -167,7 +167,8 @@ class Classifier(QuickHookNames, ManualModule):
             self.log(f"{stage}/top5", self.top5)
         if batch_idx == 0:
             self.answers[stage] = []
-        self.answers.setdefault(stage, []).append((labels.clone(), choices, losses))
+        if not getattr(self.trainer, "is_filler_batch", False):
+            self.answers.setdefault(stage, []).append((labels.clone(), choices, losses))
 
     def on_validation_end(self) -> None:
         if self.trainer.sanity_checking:

@@ -11,17 +11,18 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from harness.checkpoint.storage import is_remote
-from harness.cluster.evaluation import ExactEvaluation, check_strategy
+from harness.cluster.evaluation import ExactEvaluation
 from harness.cluster.launch import layout
 from harness.cluster.signals import slurm_warning
 from harness.config.parser import Config
 from harness.data.interface import DataRequest
 from harness.errors import InputError, require
+from harness.internals.connectors import spawns
 from harness.notices import notice
 from harness.step.observers import is_own_network, is_passive
 from harness.tracking.logger import RunLogger
 from harness.tracking.progress_bar import Progress
-from harness.trainer import Trainer, as_list
+from harness.trainer import Trainer, as_list, takes_modes
 
 DEFAULT_EPOCHS = 5
 _NOT_NEGATIVE = """
@@ -35,6 +36,9 @@ def build_trainer(
 ) -> Trainer:
     """The user's callbacks, plugins and loggers come after the run's."""
     _refuse_impossible(given)
+    name = given["strategy"] if isinstance(given["strategy"], str) else type(given["strategy"]).__name__
+    unworkable = f"The strategy {name} cannot work on the command line. Use auto or ddp."
+    require(takes_modes(given["strategy"]), unworkable)
     callbacks = [*callbacks, *as_list(given["callbacks"])]
     if given["enable_progress_bar"] is not False and not any(isinstance(each, ProgressBar) for each in callbacks):
         callbacks.append(Progress(logger))
@@ -60,6 +64,7 @@ def build_trainer(
         raise InputError(reason) from None
     if given["log_every_n_steps"] is None and trainer.strategy.root_device.type == "cpu":
         trainer.log_every_n_steps = 10  # type: ignore[attr-defined]
+    require(not spawns(trainer.strategy), unworkable)
     if trainer.world_size > 1:
         trainer.callbacks.append(ExactEvaluation())  # type: ignore[attr-defined]
     return trainer
@@ -107,7 +112,6 @@ def data_request(config: Config, trainer: Trainer) -> DataRequest:
 
 
 def _refuse_impossible(given: dict[str, Any]) -> None:
-    check_strategy(given["strategy"])
     for name in ("max_steps", "max_epochs", "limit_train_batches"):
         require(given[name] != 0, f"trainer.{name} is 0, so nothing would be trained. Give a positive number.")
     for name in ("accumulate_grad_batches", "check_val_every_n_epoch", "num_nodes"):

@@ -70,7 +70,7 @@ def test_two_tasks_stop_together_continue_and_may_gather(slurm):
     assert REQUESTS.read_text() == "requeue 77\n" and summary()["steps"] in (10, 11, 12)
     assert list(map(ended, srun(line, SLURM_RESTART_COUNT="1"))) == [0, 0]
     assert runs() == ["version_0"] and (summary()["steps"], summary()["environment"]["devices"]) == (24, 2)
-    assert summary()["metrics"]["val/count"] == 38 and any("count twice" in text for text in summary()["notices"])
+    assert summary()["metrics"]["val/count"] == 42 and any("is_filler_batch" in text for text in summary()["notices"])
 
 
 def test_a_rank_ends_with_the_process_that_started_it():

@@ -11,7 +11,7 @@ from tests.helpers import cli
 
 
 def in_new_process(line, **variables):
-    """Forked from a server that has only imported the libraries, since importing takes longer than these runs."""
+    """A command or a function, forked from a server that has imported the libraries, which takes longer than a run."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["tests.helpers", "torch._dynamo", "torch.utils.tensorboard"])
     process = context.Process(target=_exit_with_status, args=(line, dict(os.environ) | variables))
@@ -25,7 +25,7 @@ def _exit_with_status(line, environment):
     os.environ.update(environment)
     multiprocessing.set_start_method("fork", force=True)
     torch.set_num_threads(1)
-    raise SystemExit(cli(line))
+    raise SystemExit(line() if callable(line) else cli(line))
 
 
 def ended(process):
@@ -44,12 +44,15 @@ def wait_for(condition, process):
         time.sleep(0.01)
 
 
-def srun(line, **variables):
-    """Two tasks of one SLURM step."""
+def free_port():
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
-        port = str(free.getsockname()[1])
+        return str(free.getsockname()[1])
+
+
+def srun(line, **variables):
+    """Two tasks of one SLURM step."""
     step = {"SLURM_JOB_ID": "77", "SLURM_JOB_NAME": "train", "SLURM_NNODES": "1", "SLURM_NODEID": "0"}
     step |= dict.fromkeys(("SLURM_NTASKS", "SLURM_NTASKS_PER_NODE", "SLURM_STEP_NUM_TASKS"), "2")
-    step |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port} | variables
+    step |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()} | variables
     return [in_new_process(line, **step, SLURM_PROCID=rank, SLURM_LOCALID=rank) for rank in "01"]

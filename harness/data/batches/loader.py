@@ -1,6 +1,6 @@
 """Batches of one split, made on the training device."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -28,6 +28,7 @@ class ImageLoader:
         pixels: The split's images on the device, or None to fetch each batch's from the host.
         sizes: The height and width of each of `pixels`, for cropping.
         padded: Evaluation repeats its first samples until every rank has as many.
+        chosen: The positions in the split that this rank evaluates, in place of its turns.
         sample: An empty list here gets the first few images and labels, to be looked at.
         position: For training, gives the epoch and the number of its batches already done.
     """
@@ -43,6 +44,7 @@ class ImageLoader:
     drop_last: bool = False
     labelled: bool = True
     padded: bool = False
+    chosen: Sequence[int] | None = None
     pipeline: Pipeline | None = None
     sample: list[Tensor] | None = None
     sizes: np.ndarray = field(default_factory=lambda: np.empty((0, 2)))
@@ -51,6 +53,8 @@ class ImageLoader:
     @cached_property
     def _count(self) -> int:
         """This rank's samples in an epoch."""
+        if self.chosen is not None:
+            return len(self.chosen)
         if self.position is None:
             return len(range(0 if self.padded else self.rank, len(self.split), self.world_size))
         count = len(self.split) // self.world_size
@@ -87,6 +91,8 @@ class ImageLoader:
 
     def _plan(self, epoch: int | None) -> Tensor:
         plan = self.maker.augmentation.plan(self.split, None if epoch is None else (self.seed, epoch))
+        if self.chosen is not None:
+            return plan[list(self.chosen)]
         plan = torch.cat([plan, plan[: self.world_size]]) if self.padded else plan
         return plan[self.rank :: self.world_size][: self._count].contiguous()
 
