@@ -43,14 +43,13 @@ def stopped_early(trainer: Trainer) -> bool:
     return bool(trainer.should_stop and loop._can_stop_early and not at_length)
 
 
-class _WithStandIns:
+class _WithStandIns(CombinedLoader):
     stand_ins: list[Any]
-    _flattened: list[Any]
 
     def __iter__(self) -> Any:
         loaders, self._flattened = self._flattened, self.stand_ins
         try:
-            return super().__iter__()  # type: ignore[misc]
+            return super().__iter__()
         finally:
             self._flattened = loaders
 
