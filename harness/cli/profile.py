@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from harness.cli.quiet import quieten
-from harness.cli.terminal import print_help, print_table, print_wrapped
+from harness.cli.terminal import print_help, print_wrapped
 from harness.config.options import from_arguments, last, number, without
 from harness.files import replacing, write_json
 from harness.profiling.measure import measure
 from harness.report.render.drawing import shortened
+from harness.report.render.tables import text_table
 from harness.report.results import RESULTS, RESULTS_FORMAT
 from harness.study.store import own_folder
 
@@ -57,8 +58,7 @@ def _kernel_name(name: str) -> str:
 
 
 def _table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    print()
-    print_table(headers, rows[:_SHOWN])
+    print(f"\n{text_table(headers, rows[:_SHOWN])}")
 
 
 def _print_time(profile: dict[str, Any]) -> None:

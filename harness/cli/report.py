@@ -4,12 +4,13 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from harness.cli.terminal import print_studies, print_table, print_wrapped
+from harness.cli.terminal import print_studies, print_wrapped
 from harness.errors import require
 from harness.files import write_json
 from harness.report.render.drawing import shortened
 from harness.report.render.page import PAGE, write_report
 from harness.report.render.side_by_side import runs_table
+from harness.report.render.tables import text_table
 from harness.report.results import RESULTS, RESULTS_FORMAT, read_results
 from harness.report.runs import gather
 
@@ -34,9 +35,7 @@ def main(command: str, arguments: Sequence[str]) -> int:
     print_studies(studies)
     if runs:
         table = runs_table(runs)
-        print()
-        print_table(table.headers, [[shortened(text, 40) for text in row] for row in table.rows])
-        print()
+        print(f"\n{text_table(table.headers, [[shortened(text, 40) for text in row] for row in table.rows])}\n")
         for note in table.notes:
             print_wrapped(note, "  - ")
     print(f"\nReport: {given.out / PAGE}")

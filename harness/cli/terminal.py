@@ -4,25 +4,10 @@ import shutil
 import textwrap
 from collections.abc import Mapping, Sequence
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
-
-from harness.report.render.tables import table_of
+from harness.report.render.tables import table_of, text_table
 from harness.report.results import Study
 from harness.report.stats.rows import groups_of
 from harness.report.stats.verdict import judge
-
-
-def print_table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    """Figures are never cut to fit: a table wider than the terminal runs on."""
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for index, header in enumerate(headers):
-        table.add_column(Text(header), justify="right" if index else "left", no_wrap=True)
-    for row in rows:
-        table.add_row(*map(Text, row))
-    Console(width=10_000).print(table)
 
 
 def print_studies(studies: Sequence[Study]) -> None:
@@ -31,7 +16,7 @@ def print_studies(studies: Sequence[Study]) -> None:
         table, verdict = table_of(group), judge(group)
         headers, *rows = zip(table.headers, *table.rows, strict=True)
         print(f"\n{group.title}\n")
-        print_table(["", *headers[1:]], rows)
+        print(text_table(["", *headers[1:]], rows))
         print(f"\n{verdict.headline}")
         saved = {each["about"]: each["headline"] for each in group.study.get("verdicts", ())}
         if saved.get(group.title, verdict.headline) != verdict.headline:

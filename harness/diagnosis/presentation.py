@@ -8,13 +8,10 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from harness.errors import either
-from harness.report.render.plots import STYLE, png
+from harness.report.render.drawing import STYLE, png
+from harness.report.render.tables import text_table
 
 TABLE = "layers.txt"
 _ERRORS = ("loss_error", "gradient_error", "update_error")
@@ -35,7 +32,7 @@ def summary_text(findings: dict[str, Any]) -> str:
     parts = [
         f"{findings['verdict']}\nTrain with: {_settings(advice)}",
         f"Distance from fp32 over {findings['batches']} real steps, from the same state and batches:",
-        _table(["Mode", "Loss", "Gradients", "Update", "Result"], tried),
+        text_table(["Mode", "Loss", "Gradients", "Update", "Result"], tried, last_is_text=True),
     ]
     if any(each["precision"].endswith("mixed") and _drifts(each) for each in modes):
         parts.append(_DRIFT)
@@ -60,7 +57,7 @@ def layers_text(findings: dict[str, Any]) -> str:
     return (
         f"Over {findings['batches']} batches in fp32. Ranges are powers of 2. 'Lost' is the share of non-zero values\n"
         f"that fp16 would flush to zero / overflow, with gradients at a loss scale of {_power(findings['loss_scale'])}."
-        f"\n\n{_table([*headers, 'Problems'], rows)}\n"
+        f"\n\n{text_table([*headers, 'Problems'], rows, last_is_text=True)}\n"
     )
 
 
@@ -99,18 +96,6 @@ def _power(value: float) -> str:
 
 def _share(share: float) -> str:
     return "0" if not share else "<0.1" if share < 0.001 else f"{100 * share:.3g}" if share < 9 else ">900"
-
-
-def _table(headers: list[str], rows: list[list[str]]) -> str:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for header in headers:
-        table.add_column(header, justify="left" if header in (headers[0], headers[-1]) else "right", no_wrap=True)
-    for row in rows:
-        table.add_row(*map(Text, row))
-    console = Console(width=10_000, color_system=None, force_jupyter=False)
-    with console.capture() as captured:
-        console.print(table)
-    return "\n".join(line.rstrip() for line in captured.get().splitlines())
 
 
 def histograms(findings: dict[str, Any]) -> bytes:

@@ -1,5 +1,6 @@
 """The networks that `--model` can name: the built-in ones, torchvision's and timm's."""
 
+import inspect
 import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from harness.errors import InputError, require, unknown
@@ -14,8 +16,6 @@ from harness.models import networks
 
 TIMM = "timm:"
 TORCHVISION = "torchvision:"
-# With weights, these two convert ImageNet's normalisation to this one in their first layer.
-_HALF_AND_HALF = ("googlenet", "inception_v3")
 
 
 @dataclass(frozen=True)
@@ -148,32 +148,28 @@ def find_torchvision(name: str, pretrained: bool) -> Network:
     from torchvision import models
 
     weights = models.get_model_weights(name).DEFAULT
-    prepare, is_vit = weights.transforms(), name.startswith("vit_")
-    side = prepare.crop_size[0]
+    prepare, kind = weights.transforms(), inspect.signature(models.get_model_builder(name)).return_annotation
+    takes, side = inspect.signature(kind).parameters, prepare.crop_size[0]
 
     def build(classes: int, size: tuple[int, int] = (side, side)) -> nn.Module:
-        # A vision transformer has a position embedding for each patch of a square.
-        network = models.get_model(name, num_classes=classes, **(_vit_size(name, size) if is_vit else {}))
+        patch, sized = 0, {}
+        if kind is models.VisionTransformer:  # it has a position embedding for each patch of a square
+            with torch.device("meta"):
+                patch, sized = models.get_model(name).patch_size, {"image_size": size[0]}
+            problem = f"{name} takes squares whose side is a multiple of {patch}, not {size[0]}×{size[1]}."
+            require(size[0] == size[1] and size[0] % patch == 0, f"{problem} Set --data.image_size.")
+        network = models.get_model(name, num_classes=classes, **sized)
         if pretrained:
             with fetching(TORCHVISION + name):
                 state = models.get_model(name, weights=weights).state_dict()
-            if is_vit:
-                state = models.vision_transformer.interpolate_embeddings(size[0], network.patch_size, state)
+            if patch:
+                state = models.vision_transformer.interpolate_embeddings(size[0], patch, state)
             _copy_backbone(state, network)
         return network
 
-    own = ((0.5,), (0.5,)) if name in _HALF_AND_HALF else (tuple(prepare.mean), tuple(prepare.std))
-    normalisation = own if pretrained else None
-    return Network(TORCHVISION + name, build, (3, side, side), 1000, True, normalisation, build, fixed_python=True)
-
-
-def _vit_size(name: str, size: tuple[int, int]) -> dict[str, int]:
-    patch = int(name.rpartition("_")[2])
-    require(
-        size[0] == size[1] and size[0] % patch == 0,
-        f"{name} takes squares whose side is a multiple of {patch}, not {size[0]}×{size[1]}. Set --data.image_size.",
-    )
-    return {"image_size": size[0]}
+    # With weights, such a network would convert ImageNet's normalisation to this one in its first layer.
+    own = ((0.5,), (0.5,)) if "transform_input" in takes else (tuple(prepare.mean), tuple(prepare.std))
+    return Network(TORCHVISION + name, build, (3, side, side), 1000, True, own if pretrained else None, build, True)
 
 
 def _copy_backbone(trained: dict[str, Tensor], network: nn.Module) -> None:

@@ -124,7 +124,7 @@ def _device(profile: Profile) -> Iterator[Change]:
     if not environment["compile"] and not environment["emulated"]:
         text = f"Device work takes {cost}. Try --compile true, which merges small operations."
         yield Change("compile", _COMPILE_GAIN * device_ms, text)
-    if not environment["channels_last"] and any(layer["kind"] == "Conv2d" for layer in profile["layers"]):
+    if not environment["channels_last"] and any(layer.get("convolves") for layer in profile["layers"]):
         yield Change("layout", _LAYOUT_GAIN * device_ms, "Try --channels_last true, which suits most convolutions.")
     if kinds := profile["kernel_kinds"]:
         text = f"{kinds[0]['name']} take {kinds[0]['share']:.0%} of the device's work"

@@ -154,4 +154,5 @@ def _name(span: Event | None) -> str | None:
 def _about(layer: nn.Module | None) -> dict[str, Any]:
     if layer is None:
         return {"kind": None, "parameters": None}
-    return {"kind": type(layer).__name__, "parameters": sum(each.numel() for each in layer.parameters(recurse=False))}
+    parameters = sum(each.numel() for each in layer.parameters(recurse=False))
+    return {"kind": type(layer).__name__, "parameters": parameters, "convolves": isinstance(layer, nn.Conv2d)}

@@ -1,15 +1,15 @@
 """The two runs behind a profile: one as `fit` would run, and an eager one in which layers can be told apart."""
 
 import gc
-import logging
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 
-from harness.config.options import Options
+from harness.config.options import Options, last
 from harness.data.interface import data_info
 from harness.errors import require
-from harness.notices import LOGGER, notice
+from harness.notices import notice, silenced
 from harness.profiling.advice import advise
 from harness.profiling.layers import EagerSteps
 from harness.profiling.steps import Endless, endless
@@ -27,17 +27,10 @@ def measure(options: Options, steps: int | None) -> tuple[dict[str, Any], bytes]
     return profile | {"advice": advise(profile)}, trace
 
 
-def _is_news(record: logging.LogRecord) -> bool:
-    """A stored run is only read, so it does not continue with the settings of a measurement."""
-    return not record.getMessage().startswith("Continuing with")
-
-
 def _train(options: Options, script: TimedSteps | EagerSteps) -> Run:
-    LOGGER.addFilter(_is_news)
-    try:
+    # A stored run is only read, so it does not continue with the settings of a measurement.
+    with silenced() if last(options, "resume") or last(options, "ckpt_path") else nullcontext():
         run = Run("fit", options, [Endless(), *script.observers])
-    finally:
-        LOGGER.removeFilter(_is_news)
     require(run.trainer.world_size == 1, "profile measures one device. Drop --trainer.devices.")
     device = run.trainer.strategy.root_device.type
     require(device in ("cpu", "cuda"), f"profile cannot trace {device}. Pass --trainer.accelerator cpu.")

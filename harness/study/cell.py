@@ -1,11 +1,12 @@
 """What a study's other processes do. For a cell, every outcome but bad input is a result."""
 
-import inspect
+import difflib
+import re
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+import sys
+from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from types import CodeType
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -19,7 +20,6 @@ from harness.errors import Diverged, InputError, Interrupted, OutOfMemory, requi
 from harness.modules.classifier import Classifier
 from harness.notices import notice
 from harness.profiling.steps import Endless
-from harness.report.metrics import usual_metric, words_of
 from harness.run.run import Run
 from harness.study.bench import Bench
 from harness.study.compare import Compare, MissingMetric, can_test, find_metric
@@ -95,7 +95,7 @@ def needs_trial(plan: Plan, run: Run) -> bool:
 
 
 def try_out(plan: Plan, options: Options) -> str | None:
-    """Refuses a metric that will not be logged. Returns the data's fingerprint. Any failure is left to the cells."""
+    """Refuses a misspelt metric. Returns the data's fingerprint. Any failure is left to the cells."""
     with TemporaryDirectory() as scratch:
         brief = [(f"trainer.{key}", value) for key, value in (_BRIEF | {"default_root_dir": scratch}).items()]
         try:
@@ -109,37 +109,16 @@ def try_out(plan: Plan, options: Options) -> str | None:
             raise
         except Exception:
             return None
-    if not _may_come_later(plan.settings["metric"], list(tags), run):
-        find_metric(plan.settings["metric"], tags)
+    _question_metric(plan.settings["metric"], list(tags))
     return fingerprint
 
 
-def _may_come_later(metric: str | None, tags: list[str], run: Run) -> bool:
-    """Some metrics are logged only every few epochs. Then the code spells their name, or its last word."""
-    owners = [run.module, *run.trainer.callbacks]  # type: ignore[attr-defined]
-    quoted = list(_texts(code for owner in owners for code in _own_methods(type(owner))))
-    wanted = metric or usual_metric(quoted)
-    if not wanted or not words_of(wanted):
-        return False
-    word = words_of(wanted)[-1]
-    spelt = any(words_of(text)[-1:] == [word] for text in quoted) and not any(word in words_of(tag) for tag in tags)
-    return wanted in quoted or spelt
-
-
-def _own_methods(kind: type) -> Iterator[CodeType]:
-    """The user's, without those that are overridden by one that does not call them."""
-    hidden = set()
-    for owner in kind.__mro__:
-        own = not owner.__module__.startswith(("lightning.", "torch.", "harness."))
-        for name, method in vars(owner).items() if own else ():
-            if inspect.isfunction(method) and name not in hidden:
-                yield (code := inspect.unwrap(method).__code__)
-                hidden |= {name} - set(code.co_names)
-
-
-def _texts(constants: Iterable[object]) -> Iterator[str]:
-    for constant in constants:
-        if isinstance(constant, CodeType | tuple):
-            yield from _texts(constant if isinstance(constant, tuple) else constant.co_consts)
-        elif isinstance(constant, str):
-            yield constant
+def _question_metric(metric: str | None, tags: list[str]) -> None:
+    """Some metrics are logged only late, so the first run decides, unless this is a misspelling of one that is."""
+    try:
+        find_metric(metric, tags)
+    except MissingMetric as missing:
+        same_numbers = [tag for tag in tags if re.findall(r"\d+", tag) == re.findall(r"\d+", metric or "")]
+        if difflib.get_close_matches(metric or "", same_numbers, cutoff=0.85):
+            raise
+        print(f"Note: Unless that changes later in its first run, the study will stop. {missing}", file=sys.stderr)

@@ -3,7 +3,7 @@
 import math
 import re
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,15 @@ class Table:
     headers: list[str]
     rows: list[list[str]]
     notes: list[str]
+
+
+def text_table(headers: Sequence[str], rows: Sequence[Sequence[str]], last_is_text: bool = False) -> str:
+    """Figures are never cut to fit: a table wider than the terminal runs on."""
+    lines = [headers, *([*row, *[""] * (len(headers) - len(row))] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    sides = ["<", *">" * (len(widths) - 2), "<" if last_is_text else ">"]
+    texts = ["  ".join(map("{:{}{}}".format, line, sides, widths)).rstrip() for line in lines]
+    return "\n".join([texts[0], "─" * (sum(widths) + 2 * len(widths) - 2), *texts[1:]])
 
 
 def table_of(group: Group) -> Table:
