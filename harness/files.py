@@ -1,19 +1,34 @@
 """Writing files so that a kill or a full disk loses nothing, and users' text stays text."""
 
 import csv
+import errno
 import io
+import itertools
 import json
 import math
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, BinaryIO
 
 from harness.errors import HarnessError, require
 
 PATIENCE_S = 20.0
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+class WriteError(HarnessError):
+    """A full disk, or a folder that cannot be written to."""
+
+    @classmethod
+    def of(cls, path: object, error: OSError) -> "WriteError":
+        return cls(
+            f"Could not write {path}: {error.strerror or error}. Any earlier version of it is intact. "
+            "Free some space or fix the folder's permissions."
+        )
 
 
 def cache_folder() -> Path:
@@ -36,10 +51,41 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:
-        raise HarnessError(
-            f"Could not write {path}: {error.strerror or error}. Any earlier version of it is intact. "
-            "Free some space or fix the folder's permissions."
-        ) from error
+        raise WriteError.of(path, error) from error
+
+
+@contextmanager
+def made_folder(folder: Path, numbered: bool = False) -> Iterator[Path]:
+    """The folder, or if `numbered` a FOLDER_N that no other process gets. What stays empty is removed again."""
+    made = [each for each in folder.parents if not each.exists()]
+    try:
+        for path in (Path(f"{folder}_{number}") for number in itertools.count()) if numbered else [folder]:
+            try:
+                folder.parent.mkdir(parents=True, exist_ok=True)
+                with suppress(FileExistsError):
+                    path.mkdir()
+                    made.insert(0, path)
+                    break
+            except OSError as error:
+                raise WriteError.of(path, error) from error
+        yield path
+    finally:
+        for path in made:
+            with suppress(OSError):
+                path.rmdir()
+
+
+@contextmanager
+def staged(folder: Path) -> Iterator[Path]:
+    """A scratch folder. Its files move into `folder` once all of them are whole; otherwise nothing is left."""
+    try:
+        with made_folder(folder), TemporaryDirectory(prefix=".partial", dir=folder) as scratch:
+            yield Path(scratch)
+            for file in list(Path(scratch).iterdir()):
+                file.replace(folder / file.name)
+    except (OSError, WriteError) as error:
+        cause = error if isinstance(error, OSError) else error.__cause__
+        raise (WriteError.of(f"to {folder}", cause) if isinstance(cause, OSError) else error) from cause
 
 
 def persist(write: Callable[[], None]) -> None:

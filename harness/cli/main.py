@@ -14,7 +14,7 @@ from harness.cluster.launch import is_first_process
 from harness.cluster.signals import Warned, signals_as_errors
 from harness.config.options import shipped_configs
 from harness.errors import Diverged, HarnessError, Interrupted, unknown
-from harness.files import cache_folder
+from harness.files import DISK_FULL, WriteError, cache_folder
 from harness.garbage import collection_paused
 from harness.precision.modes import MODES
 from harness.progress import ForgivingStderr
@@ -74,3 +74,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if isinstance(error, Warned):
             print(slurm.requeue(), file=ForgivingStderr())
         return error.exit_status
+    except OSError as error:
+        if error.errno not in DISK_FULL:
+            raise
+        print(f"Error: {WriteError.of(error.filename or 'a file', error)}", file=ForgivingStderr())
+        return 1

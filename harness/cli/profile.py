@@ -10,12 +10,12 @@ from typing import Any
 from harness.cli.quiet import quieten
 from harness.cli.terminal import print_help, print_wrapped
 from harness.config.options import from_arguments, last, number, without
-from harness.files import replacing, write_json
+from harness.files import staged, write_json
 from harness.profiling.measure import measure
 from harness.report.render.drawing import shortened
 from harness.report.render.tables import text_table
 from harness.report.results import RESULTS, RESULTS_FORMAT
-from harness.study.store import own_folder
+from harness.study.store import out_folder, results_folder
 
 TRACE = "trace.json"
 _SHOWN = 8
@@ -32,13 +32,14 @@ def main(command: str, arguments: Sequence[str]) -> int:
         closing = "It also takes the options of fit, such as --model, --data, --precision and --compile."
         print_help("profile [--config NAME_OR_FILE] [options]", _OPTIONS, closing)
         return 0
-    folder, steps = own_folder(command, options), number("steps", last(options, "steps"), int, 1)
+    out_folder(command, options)
+    steps = number("steps", last(options, "steps"), int, 1)
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler would announce each start and stop
     warnings.filterwarnings("ignore", "Be aware that when using `ckpt_path`")  # of the callbacks that are set aside
     profile, trace = measure(without(options, _OPTIONS), steps)
-    write_json(folder / RESULTS, {"format": RESULTS_FORMAT, "command": command, **profile})
-    with replacing(folder / TRACE) as file:
-        file.write(trace)
+    with results_folder(command, options) as folder, staged(folder) as draft:
+        write_json(draft / RESULTS, {"format": RESULTS_FORMAT, "command": command, **profile})
+        (draft / TRACE).write_bytes(trace)
     _print_time(profile)
     _print_lists(profile)
     print(f"\nSaved {folder / RESULTS} and {folder / TRACE}, which opens at ui.perfetto.dev.\n\nWhat would help most")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from harness.cli.terminal import print_studies, print_wrapped
 from harness.errors import require
-from harness.files import write_json
+from harness.files import staged, write_json
 from harness.report.render.drawing import shortened
 from harness.report.render.page import PAGE, write_report
 from harness.report.render.side_by_side import runs_table
@@ -24,14 +24,15 @@ def main(command: str, arguments: Sequence[str]) -> int:
     studies, runs = gather(given.results)
     require(not given.out.is_file(), f"--out must be a folder, but {given.out} is a file.")
     there = read_results(given.out, flatten=False)[0] if (given.out / RESULTS).exists() else {"command": command}
-    if there["command"] == command:
-        write_json(
-            given.out / RESULTS, {"format": RESULTS_FORMAT, "command": command, "studies": studies, "runs": runs}
-        )
-    else:
-        same = [there] == studies and not runs
-        require(same, f"{given.out} holds the results of {there['command']}. Choose another --out.")
-    write_report(given.out, studies, runs)
+    own = there["command"] == command
+    problem = f"{given.out} holds the results of {there['command']}. Choose another --out."
+    require(own or ([there] == studies and not runs), problem)
+    with staged(given.out) as draft:
+        if own:
+            write_json(
+                draft / RESULTS, {"format": RESULTS_FORMAT, "command": command, "studies": studies, "runs": runs}
+            )
+        write_report(draft, studies, runs)
     print_studies(studies)
     if runs:
         table = runs_table(runs)

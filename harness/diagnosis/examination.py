@@ -1,12 +1,10 @@
 """`harness.diagnose`: surveying a model's ranges, trying each half mode, and searching for flags that work."""
 
 import copy
-import itertools
 import warnings
 from dataclasses import replace
 from functools import cached_property
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback
@@ -18,16 +16,17 @@ from harness.config.options import Options, last, number, without
 from harness.diagnosis.presentation import TABLE, histograms, layers_text, summary_text
 from harness.diagnosis.trial import Flags, Outcome, Trial, is_far, judge, measure
 from harness.errors import InputError, Interrupted, require
-from harness.files import replacing, write_json, write_text
+from harness.files import staged, write_json, write_text
 from harness.notices import silenced
 from harness.numerics.survey import Survey
 from harness.optim.casting import find_kept
 from harness.precision.modes import MODES, Mode, find_mode, read_loss_scale
 from harness.progress import progress_bar
-from harness.report.results import RESULTS, RESULTS_FORMAT, read_results
+from harness.report.results import RESULTS, RESULTS_FORMAT
 from harness.run.run import Run
 from harness.study.api import Data, Model, as_options, naming_arguments
 from harness.study.plan import CALLBACKS
+from harness.study.store import out_folder, results_folder
 
 OWN_OPTIONS = ("steps", "out", "loss_scale", "precision")
 PICTURE = "histograms.png"
@@ -86,7 +85,7 @@ class Examination:
         scale = read_loss_scale(last(options, "loss_scale") or "dynamic")
         self.scale = scale if isinstance(scale, float) else None
         self.steps = number("steps", last(options, "steps"), int, 1) or 4
-        self.folder = _folder(options)
+        self.folder, self._given = out_folder("diagnose", options), options
         self._options = [*without(options, OWN_OPTIONS), *_FIXED.items(), ("trainer.max_epochs", self.steps)]
         self._callbacks = callbacks or []
         self._outcomes: dict[Flags, Outcome] = {}
@@ -130,10 +129,10 @@ class Examination:
             "modes": [outcome.describe() for outcome in modes],
             **findings,
         }
-        write_json(self.folder / RESULTS, document)
-        write_text(self.folder / TABLE, layers_text(findings))
-        with replacing(self.folder / PICTURE) as file:
-            file.write(histograms(findings))
+        with results_folder("diagnose", self._given) as self.folder, staged(self.folder) as draft:
+            write_json(draft / RESULTS, document)
+            write_text(draft / TABLE, layers_text(findings))
+            (draft / PICTURE).write_bytes(histograms(findings))
         return document
 
     def _plain(self, mode: Mode) -> Flags:
@@ -199,13 +198,3 @@ def _verdict(plain: Outcome, advised: Outcome) -> str:
     return f"{name} follows fp32 on these steps." + (
         f" It overflows in {plain.site}, to no effect so far." if plain.site else ""
     )
-
-
-def _folder(options: Options) -> Path:
-    if out := last(options, "out"):
-        folder = Path(str(out)).expanduser()
-        there = read_results(folder, flatten=False)[0]["command"] if (folder / RESULTS).exists() else "diagnose"
-        require(there == "diagnose", f"{folder} holds the results of {there}. Choose another --out.")
-        return folder
-    logs = Path(last(options, "trainer.default_root_dir") or ".") / "lightning_logs"
-    return next(folder for index in itertools.count() if not (folder := logs / f"diagnose_{index}").exists())

@@ -1,5 +1,6 @@
 """Writing a model in each format, and running the file as its user would."""
 
+import io
 import logging
 import warnings
 from collections.abc import Callable, Iterator
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from harness.errors import require
+from harness.export.tracing import program_of, traced
 
 
 @dataclass(frozen=True)
@@ -38,13 +40,11 @@ def find_format(path: Path) -> Format:
     return found
 
 
-def _traced(model: nn.Module, example: Tensor) -> torch.export.ExportedProgram:
-    return torch.export.export(model, (example,), dynamic_shapes=({0: torch.export.Dim("N")},))
-
-
 def _write_program(model: nn.Module, example: Tensor, signature: Signature, path: Path) -> None:
-    with _quietly(), path.open("wb") as file:
-        torch.export.save(_traced(model, example), file)
+    content = io.BytesIO()  # torch's own writer aborts the process when the disk is full
+    with _quietly():
+        torch.export.save(program_of(traced(model, example), example), content)
+    path.write_bytes(content.getbuffer())
 
 
 def _load_program(path: Path) -> Callable[[Tensor], Any]:
@@ -53,6 +53,8 @@ def _load_program(path: Path) -> Callable[[Tensor], Any]:
 
 
 def _write_onnx(model: nn.Module, example: Tensor, signature: Signature, path: Path) -> None:
+    from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+
     with _quietly():
         program = torch.onnx.export(
             model,
@@ -64,6 +66,7 @@ def _write_onnx(model: nn.Module, example: Tensor, signature: Signature, path: P
             verbose=False,
         )
         assert program is not None
+        ClearMetadataAndDocStringPass()(program.model)  # they quote the code, with its paths
         program.save(path)  # weights over ONNX's limit of 2 GB go into a second file
 
 

@@ -1,6 +1,5 @@
 """Exporting to a scratch folder, checking the file, and only then putting it in its place."""
 
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from torch import Tensor
 from harness.errors import HarnessError, InputError
 from harness.export.formats import find_format
 from harness.export.subject import Subject
-from harness.files import write_json
+from harness.files import staged, write_json
 
 NOTES_FORMAT = 1
 TOLERANCE = 1e-3  # of an output's largest value; runtimes fold and reorder fp32 arithmetic
@@ -25,24 +24,20 @@ def notes_path(path: Path) -> Path:
 def export(subject: Subject, path: Path, origin: dict[str, Any]) -> float:
     """Returns the largest difference that the check found. `origin` joins the notes."""
     chosen = find_format(path)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".export", dir=path.parent) as scratch, torch.no_grad():
-            draft = Path(scratch, path.name)
-            try:
-                chosen.write(subject.model, subject.inputs[:2], subject.signature, draft)
-                exported = chosen.load(draft)
-            except OSError:
-                raise
-            except Exception as error:  # the exporters and the runtime share no narrower class
-                raise InputError(f"The model cannot be exported as {path.suffix}: {_reason(error)}") from None
-            difference = _check(exported, subject)
-            notes = {"format": NOTES_FORMAT, **subject.notes, **origin, "largest_difference": difference}
-            write_json(notes_path(draft), notes)
-            for file in list(Path(scratch).iterdir()):
-                file.replace(path.with_name(file.name))
-    except OSError as error:
-        raise HarnessError(f"Could not write {path}: {error.strerror or error}. Choose another --out.") from None
+    with staged(path.parent) as scratch, torch.no_grad():
+        draft = scratch / path.name
+        try:
+            chosen.write(subject.model, subject.inputs[:2], subject.signature, draft)
+            exported = chosen.load(draft)
+        except OSError:
+            raise
+        except Exception as error:  # the exporters and the runtime share no narrower class
+            raise InputError(f"The model cannot be exported as {path.suffix}: {_reason(error)}") from None
+        difference = _check(exported, subject)
+        origin = origin | {"checkpoint": Path(origin["checkpoint"]).name}
+        write_json(
+            notes_path(draft), {"format": NOTES_FORMAT, **subject.notes, **origin, "largest_difference": difference}
+        )
     return difference
 
 

@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
+from harness.files import WriteError
+
 STEP, DATA, LAYER, WAIT = "step", "data", "layer: ", "waited at "
 _ON_DEVICE = ("kernel", "gpu_memcpy", "gpu_memset")
 _COMPILED = ("Torch-Compiled", "CompiledFunction")
@@ -155,10 +157,15 @@ class Recording:
             self._profiler.stop()
 
     def read(self) -> tuple[bytes, Trace]:
-        with TemporaryDirectory() as folder:
-            self._profiler.export_chrome_trace(str(file := Path(folder, "trace.json")))
-            content = file.read_bytes()
-        return content, Trace(json.loads(content.decode(errors="replace"), strict=False)["traceEvents"])
+        try:
+            with TemporaryDirectory() as folder:
+                self._profiler.export_chrome_trace(str(file := Path(folder, "trace.json")))
+                content = file.read_bytes()
+            return content, Trace(json.loads(content.decode(errors="replace"), strict=False)["traceEvents"])
+        except (OSError, ValueError, RuntimeError) as error:  # the profiler does not say when a write fails
+            raise WriteError(
+                "Could not write the trace to the temporary folder. Free some space, or set TMPDIR."
+            ) from error
 
 
 def kernel_figures(work: list[Work], steps: int) -> dict[str, list[dict[str, Any]]]:

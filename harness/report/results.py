@@ -52,6 +52,7 @@ _STUDY = {
     "precisions": [str],
     "variants?": [{"*": str}],
     "invocation?": str,
+    "inputs?": {"*": str},
     "planned": int,
     "cells": [_RESULT],
     "verdicts?": [{"about": str, "headline": str}],

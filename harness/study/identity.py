@@ -4,12 +4,20 @@ import dis
 import hashlib
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
+from functools import cache
+from importlib.metadata import version
 from pathlib import Path, PurePath
+from stat import S_ISREG
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+from harness.user_code import owner_of
+
+# Digests of what went into a study's runs, under a file's absolute path or a description.
+Inputs = dict[str, str]
+_LARGEST_HASHED = 2**30
 _CACHES = ("__dict__", "__weakref__", "_abc_impl", "__slotnames__", "__firstlineno__", "__doc__")
 
 
@@ -35,8 +43,43 @@ class Names:
     def digests(self, names: list[str]) -> dict[str, str]:
         """Of the objects, and of the files that `names` point to."""
         files = (Path(name.rpartition(":")[0]) for name in names if ".py:" in name)
-        found = {str(file): hashlib.sha256(file.read_bytes()).hexdigest()[:16] for file in files if file.is_file()}
+        found = {str(file): contents for file in files if (contents := file_digest(file))}
         return found | {name: digest(value) for name, value in self.objects.items()}
+
+
+def file_digest(path: str | Path) -> str | None:
+    """None for what is not a readable file."""
+    with suppress(OSError, ValueError):
+        if S_ISREG((status := Path(path).stat()).st_mode):
+            return _contents(str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    return None
+
+
+@cache
+def _contents(path: str, size: int, modified: int, changed: int) -> str:
+    if size > _LARGEST_HASHED:
+        return digest((size, modified))
+    with Path(path).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+
+def imported_code(packages_before: Collection[str]) -> Inputs:
+    """Every module outside these packages and Python's own. Its name counts too, as it may come from elsewhere."""
+    found: dict[str, str | None] = {f"the version of {name}": version(name) for name in ("torchvision", "torchmetrics")}
+    for name, module in list(sys.modules.items()):
+        package, file = name.partition(".")[0], getattr(module, "__dict__", {}).get("__file__")
+        if isinstance(file, str) and package not in packages_before and package not in sys.stdlib_module_names:
+            found[str(Path(file).absolute())] = contents = file_digest(file)
+            found |= {f"the module {name}": contents} if owner_of(file) == "user" else {}
+    return {name: contents for name, contents in found.items() if contents}
+
+
+def changed_input(before: Inputs, now: Inputs) -> str | None:
+    """The name of one that differs. Files are read again, since a run may use some that no other has yet."""
+    for name, then in before.items():
+        if (file_digest(name) if Path(name).is_absolute() else None) not in (None, then) or now.get(name, then) != then:
+            return name
+    return None
 
 
 def digest(value: Any) -> str:

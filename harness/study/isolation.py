@@ -20,6 +20,8 @@ import psutil
 
 from harness.cluster.signals import Stop
 from harness.errors import HarnessError, InputError, Interrupted
+from harness.files import DISK_FULL, WriteError
+from harness.study.identity import imported_code
 
 # Imported once by a server that never touches the GPU, and inherited by each cell that it forks.
 _PRELOADED = ["harness.study.cell", "torch._dynamo", "torch.utils.tensorboard", "torchvision"]
@@ -102,14 +104,21 @@ def _work(job: str, packed: bytes, environment: dict[str, str], sender: Connecti
     multiprocessing.set_start_method(None, force=True)
     outcome: Any
     try:
-        outcome = getattr(import_module("harness.study.cell"), job)(*pickle.loads(packed), sender.send)
+        work = getattr(import_module("harness.study.cell"), job)
+        packages = {name.partition(".")[0] for name in sys.modules}
+        outcome = work(*pickle.loads(packed), sender.send)
+        outcome["inputs"] = outcome.get("inputs", {}) | imported_code(packages)
     except Interrupted as error:
         outcome = Stop(error.exit_status - 128)
     except KeyboardInterrupt:
         outcome = Stop(signal.SIGINT)
     except InputError as error:
         outcome = InputError(str(error))
+    except WriteError as error:
+        outcome = error
     except Exception as error:
         summary = f"{type(error).__name__}: {error}".partition(os.linesep)[0]
         outcome = {"status": "crashed", "message": summary, "traceback": traceback.format_exc()}
+        if isinstance(error, OSError) and error.errno in DISK_FULL:
+            outcome = WriteError.of(error.filename or "a run's files", error)
     sender.send(outcome)

@@ -1,15 +1,18 @@
 """Runs a plan's cells, each in a process of its own, saving results as they arrive."""
 
 import re
+import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 from harness.cluster.signals import Stop
 from harness.config.options import Options
 from harness.errors import HarnessError, Interrupted, require
+from harness.files import made_folder, staged
 from harness.progress import progress_bar
 from harness.report.render.page import write_report
 from harness.report.results import Study
@@ -17,22 +20,21 @@ from harness.report.stats.findings import findings_of, undecided
 from harness.report.stats.intervals import FIRST_LOOK
 from harness.report.stats.rows import groups_of, varied_text
 from harness.report.stats.verdict import judge
-from harness.run.folder import locked
-from harness.study.identity import digest
+from harness.study.identity import changed_input, digest
 from harness.study.isolation import isolated
 from harness.study.plan import Cell, Plan, cell_key, make_plan
-from harness.study.store import choose_folder, open_study, out_folder, save_study
+from harness.study.store import open_study, out_folder, save_study, study_folder
 
 
 def run_study(command: str, options: Options, invocation: str) -> tuple[Study, Path]:
     """Returns the document of results.json, and the folder that holds it and the report."""
-    plan, out = make_plan(command, options), out_folder(options)
+    plan = make_plan(command, options)
+    out_folder(command, options)
     checked = isolated("check", (plan,), lambda text: None)
     if "machine" not in checked:
         print(checked.get("traceback", ""), file=sys.stderr)
         raise HarnessError(f"The study could not start: {checked['message']}")
-    folder = out or choose_folder(plan, options, checked)
-    with locked(folder):
+    with study_folder(plan, options, checked) as folder:
         study = open_study(folder, plan, checked) | {"invocation": invocation, "folder": str(folder)}
         try:
             _run_cells(plan, study, folder, checked["fingerprints"])
@@ -41,7 +43,8 @@ def run_study(command: str, options: Options, invocation: str) -> tuple[Study, P
             raise Interrupted(stop.signum, advice) from None
         study["verdicts"] = [{"about": group.title, **asdict(judge(group))} for group in groups_of(study)]
         save_study(folder, study)
-        write_report(folder, [study])
+        with staged(folder) as draft:
+            write_report(draft, [study])
     return study, folder
 
 
@@ -53,17 +56,32 @@ def _run_cells(plan: Plan, study: Study, folder: Path, fingerprints: dict[str, s
             for cell in cells:
                 about = [Path(cell.model).name, cell.label, *[varied_text(cell.varied)] * bool(cell.varied)]
                 bar.set_postfix_str(" ".join(about), refresh=sys.stderr.isatty())
-                work = (_with_same_metric(plan, study, cell), cell, folder / "runs" / cell_path(plan, cell))
-                result = isolated("measure", work, bar.set_postfix_str)
-                expected = fingerprints[cell.data_key]
-                require(
-                    result.setdefault("data", {}).setdefault("fingerprint", expected) == expected,
-                    f"The data changed during the study. Put it back to continue {folder}, or choose another --out.",
-                )
+                result = _measure(plan, study, cell, folder, fingerprints[cell.data_key], bar.set_postfix_str)
                 study["cells"].append({"cell": cell.record, **result})
                 save_study(folder, study)
                 bar.update()
         bar.set_postfix_str("", refresh=False)
+
+
+def _measure(
+    plan: Plan, study: Study, cell: Cell, folder: Path, fingerprint: str | None, show: Callable[[str], object]
+) -> dict[str, Any]:
+    """A run that cannot join the study leaves nothing."""
+    place = folder / "runs" / cell_path(plan, cell)
+    with made_folder(place):
+        try:
+            result = isolated("measure", (_with_same_metric(plan, study, cell), cell, place), show)
+            inputs, seen = (
+                result.pop("inputs", {}),
+                result.setdefault("data", {}).setdefault("fingerprint", fingerprint),
+            )
+            edited = changed_input(study["inputs"], inputs) or ("the data" if seen != fingerprint else None)
+            require(not edited, f"During the study, {edited} changed. Undo that to continue {folder}, or start anew.")
+        except HarnessError:
+            shutil.rmtree(place, ignore_errors=True)
+            raise
+    study["inputs"] |= inputs
+    return result
 
 
 def _with_same_metric(plan: Plan, study: Study, cell: Cell) -> Plan:

@@ -1,70 +1,95 @@
 """A study's folder: its results so far, and whether a new command may continue them."""
 
-import itertools
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
+
 from harness.config.options import Options, last, single
 from harness.errors import InputError, require
-from harness.files import write_json
+from harness.files import made_folder, write_json
 from harness.notices import notice
 from harness.report.results import RESULTS, RESULTS_FORMAT, Study, read_results
+from harness.run.folder import LOGS, locked
+from harness.study.identity import changed_input
 from harness.study.plan import Plan, cell_key
 
-
-def out_folder(options: Options) -> Path | None:
-    out = single(options, "out")
-    folder = Path(out).expanduser() if out else None
-    require(not (folder and folder.is_file()), f"--out must be a folder, but {folder} is a file.")
-    return folder
+_LOCK = ".lock"
 
 
-def numbered_folders(command: str, options: Options) -> tuple[Path | None, Path]:
-    """The latest `lightning_logs/COMMAND_N`, and the next."""
-    logs = Path(last(options, "trainer.default_root_dir") or ".") / "lightning_logs"
-    number = next(number for number in itertools.count() if not (logs / f"{command}_{number}").exists())
-    return logs / f"{command}_{number - 1}" if number else None, logs / f"{command}_{number}"
-
-
-def own_folder(command: str, options: Options) -> Path:
-    """For a command that replaces its own earlier results, and no other's."""
-    folder = out_folder(options) or numbered_folders(command, options)[1]
+def out_folder(command: str, options: Options) -> Path | None:
+    """What --out names. It may hold this command's earlier results, and no other's."""
+    if not (out := single(options, "out")):
+        return None
+    folder = Path(out).expanduser()
+    require(not folder.is_file(), f"--out must be a folder, but {folder} is a file.")
     there = read_results(folder, flatten=False)[0]["command"] if (folder / RESULTS).exists() else command
     require(there == command, f"{folder} holds the results of {there}. Choose another --out.")
     return folder
 
 
-def choose_folder(plan: Plan, options: Options, checked: dict[str, Any]) -> Path:
-    """The latest study's folder, if this same study was cut short there; or else a new one."""
-    previous, new = numbered_folders(plan.command, options)
-    with suppress(InputError):
-        if previous and (old := _continuable(previous, plan, checked)):
-            planned = {cell_key(cell.record) for cell in plan.cells}
-            killed = any(result["status"] == "crashed" and "traceback" not in result for result in old["cells"])
-            same = all(cell_key(result["cell"]) in planned for result in old["cells"])
-            same &= bool(old["judging"].get("sequential")) if plan.until_decided else old["planned"] == len(planned)
-            if same and (killed or "verdicts" not in old or len(old["cells"]) < old["planned"]):
-                return previous
-    return new
+def _logs(options: Options) -> Path:
+    return Path(last(options, "trainer.default_root_dir") or ".").expanduser() / LOGS
+
+
+def results_folder(command: str, options: Options) -> AbstractContextManager[Path]:
+    """--out, or else a new lightning_logs/COMMAND_N."""
+    out = out_folder(command, options)
+    return made_folder(out or _logs(options) / command, numbered=not out)
+
+
+@contextmanager
+def study_folder(plan: Plan, options: Options, checked: dict[str, Any]) -> Iterator[Path]:
+    """Locked: --out; or the latest folder in which this same study was cut short; or else a new one."""
+    earlier = [] if single(options, "out") else _logs(options).glob(f"{plan.command}_[0-9]*")
+    for folder in sorted(earlier, key=lambda path: (len(path.name), path.name), reverse=True):
+        with ExitStack() as held:
+            if _was_cut_short(folder, plan, checked):
+                try:
+                    held.enter_context(FileLock(folder / _LOCK, timeout=0))
+                except OSError:  # it is still running
+                    continue
+                yield folder
+                return
+    with results_folder(plan.command, options) as folder, locked(folder):
+        try:
+            yield folder
+        finally:
+            if not (folder / RESULTS).exists():
+                (folder / _LOCK).unlink(missing_ok=True)
+
+
+def _was_cut_short(folder: Path, plan: Plan, checked: dict[str, Any]) -> bool:
+    try:
+        old = _continuable(folder, plan, checked)
+    except InputError:
+        return False
+    planned = {cell_key(cell.record) for cell in plan.cells}
+    if not old or any(cell_key(result["cell"]) not in planned for result in old["cells"]):
+        return False
+    killed = any(result["status"] == "crashed" and "traceback" not in result for result in old["cells"])
+    same = bool(old["judging"].get("sequential")) if plan.until_decided else old["planned"] == len(planned)
+    return same and (killed or "verdicts" not in old or len(old["cells"]) < old["planned"])
 
 
 def _continuable(folder: Path, plan: Plan, checked: dict[str, Any]) -> Study | None:
     """The study in the folder, if there is one. One that this plan may not add to is refused."""
     if not (folder / RESULTS).exists():
         return None
-    command = read_results(folder, flatten=False)[0]["command"]
-    require(command == plan.command, f"{folder} holds results for other command, {command}. Choose another --out.")
     old = read_results(folder)[0]
     fingerprints = {cell_key(cell.record, False): checked["fingerprints"][cell.data_key] for cell in plan.cells}
     then = [(cell_key(each["cell"], False), each.get("data", {}).get("fingerprint")) for each in old["cells"]]
     before, now = _by_name(old["settings"]), _by_name(plan.settings)
     changed = [name for name in before | now if before.get(name) != now.get(name)]
+    edited = changed_input(old.get("inputs", {}), checked["inputs"])
     differs = {
         f"settings ({', '.join(changed)})": bool(changed),
         "machine or software": _apart_from_harness(old["machine"]) != _apart_from_harness(checked["machine"]),
         "data: the samples have changed since": any(seen and fingerprints.get(key, seen) != seen for key, seen in then),
+        f"code or data: {edited} changed since": bool(edited),
     }
     for what in filter(differs.get, differs):
         raise InputError(f"{folder} holds results for other {what}. Choose another --out.")
@@ -97,8 +122,9 @@ def open_study(folder: Path, plan: Plan, checked: dict[str, Any]) -> Study:
         "judging": {},
     }
     study.pop("verdicts", None)
-    if any(checked["fingerprints"].values()) and any("data" not in result for result in study["cells"]):
-        notice(f"The earlier runs in {folder} have no fingerprint of their data. If it has changed, use another --out.")
+    if study["cells"] and "inputs" not in study:
+        notice(f"The earlier runs in {folder} recorded only part of their inputs. If any changed, use another --out.")
+    study["inputs"] = study.get("inputs", {}) | checked["inputs"]
     planned = {cell_key(cell.record) for cell in plan.cells}
     study["cells"] = [
         each for each in study["cells"] if each["status"] != "crashed" or cell_key(each["cell"]) not in planned
@@ -112,4 +138,5 @@ def open_study(folder: Path, plan: Plan, checked: dict[str, Any]) -> Study:
 
 
 def save_study(folder: Path, study: Study) -> None:
-    write_json(folder / RESULTS, study)
+    if study["cells"] or (folder / RESULTS).exists():
+        write_json(folder / RESULTS, study)

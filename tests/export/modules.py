@@ -46,3 +46,30 @@ class Noisy(Tiny):
 class Branches(Tiny):
     def forward(self, images):
         return super().forward(images if images.sum() > 0 else -images)
+
+
+ROWS = torch.rand(40, 6, generator=torch.Generator().manual_seed(0)) + 1
+
+
+class KeepsItsData(L.LightningModule):
+    """It holds its training set in each of the ways that people do, and makes tensors on its input's device."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer, self.first = nn.Linear(6, 3), ROWS[0, :1]
+        self.register_buffer("rows", ROWS.clone())
+        self.register_buffer("unsaved", ROWS.clone(), persistent=False)
+        self.register_buffer("latest", torch.zeros(6))
+
+    def forward(self, rows):
+        self.latest.copy_(rows[0])
+        return self.layer(rows.float() - self.first) + torch.arange(3, device=rows.device)
+
+    def training_step(self, batch, batch_idx):
+        return self(batch).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+    def train_dataloader(self):
+        return torch.utils.data.DataLoader(ROWS, 8)

@@ -3,6 +3,8 @@
 import csv
 import json
 import shutil
+import sys
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +13,11 @@ import pytest
 import torch
 from PIL import Image
 
+from tests.export.modules import ROWS
 from tests.helpers import ROOT, RUN, SUBJECTS, cli, run, write_images
 from tests.models.test_pretrained import saved_by_timm
 from tests.subjects import Regression
+from tests.test_files import disk_full_after
 
 MODULES = ROOT / "tests/export/modules.py"
 CLASSES = ["cat", "dog", "émeu"]
@@ -93,3 +97,28 @@ def test_the_best_averaged_weights_are_the_ones_exported(capsys):
     assert f"best.ckpt, from step {done.summary['best']['step']}," in capsys.readouterr().out
     highest = torch.export.load("pets.pt2").module()(torch.from_numpy(pixels)).amax(dim=1)
     assert highest.tolist() == pytest.approx(confidences, abs=1e-5)
+
+
+@pytest.mark.parametrize("suffix", ["pt2", "onnx"])
+def test_no_sample_and_no_path_is_in_an_export(suffix, tmp_path):
+    run(f"fit --model {MODULES}:KeepsItsData --trainer.max_steps 2")
+    assert cli(f"export --resume {RUN.resolve()} --out out/model.{suffix}") == 0
+    secrets = [row.numpy().tobytes() for row in ROWS] + [bytes(each) for each in (ROOT, tmp_path, Path(sys.prefix))]
+    for file in Path("out").iterdir():
+        contents = [file.read_bytes()]
+        if zipfile.is_zipfile(file):
+            with zipfile.ZipFile(file) as archive:
+                contents += map(archive.read, archive.namelist())
+        assert not [secret for secret in secrets for content in contents if secret in content], file
+    if suffix == "pt2":
+        elsewhere = torch.export.load("out/model.pt2").module().to("meta")
+        assert elsewhere(ROWS.to("meta")).shape == (40, 3)
+
+
+def test_a_full_disk_gives_one_line_and_leaves_nothing(capsys):
+    fit(f"{SUBJECTS}:Tiny")
+    for suffix in ("pt2", "onnx"):
+        with disk_full_after(1000):
+            assert cli(f"export --resume {RUN} --out new/folder/pets.{suffix}") == 1
+        assert capsys.readouterr().err.splitlines()[-1].startswith("Error: Could not write to new/folder: File too")
+        assert not Path("new").exists()

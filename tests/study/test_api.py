@@ -42,6 +42,7 @@ def test_auto_finds_the_metric_stops_when_decided_and_returns_what_it_saves():
 def test_a_missing_metric_stops_the_study_and_a_late_one_is_waited_for():
     with pytest.raises(InputError, match=r"no metric with a usual name.*val_thing"):
         compare(logging("val_thing"), **BRIEF)
+    assert not Path("out").exists()
     assert compare(logging(None, from_epoch=1), metric="val/fid", **BRIEF)["cells"][0]["figures"]["metric"] == 0.75
 
 

@@ -1,6 +1,7 @@
 """Studies that are killed, repeated, or given other data."""
 
 import json
+import math
 import random
 import shutil
 from pathlib import Path
@@ -8,16 +9,16 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 from harness.config.options import from_arguments
 from harness.errors import InputError
 from harness.report.results import read_results
-from harness.study.inputs import probed_fingerprint
+from harness.study.inputs import fed_samples, probed_fingerprint
 from harness.study.plan import make_plan
 from harness.study.runner import rounds
-from harness.study.store import choose_folder, open_study, save_study
-from tests.helpers import ROOT, SUBJECTS, cli, write_images
+from harness.study.store import open_study, save_study, study_folder
+from tests.helpers import ROOT, SUBJECTS, cli, words, write_images
 
 
 def saved(folder="lightning_logs/compare_0"):
@@ -67,6 +68,77 @@ def test_the_users_own_samples_are_fingerprinted_through_their_augmentation():
     assert fingerprint(rows, unseeded) == fingerprint(rows, unseeded) != fingerprint(rows[1:], unseeded)
 
 
+PROJECT = {
+    "mine/net.py": """
+import json, pathlib
+from tests.subjects import Regression
+class Net(Regression):
+    def training_step(self, batch, batch_idx):
+        if self.global_step:  # after the trial
+            from mine import late
+        if pathlib.Path("saboteur").exists():
+            pathlib.Path("saboteur").replace("mine/net.py")
+        return super().training_step(batch, batch_idx) * json.loads(pathlib.Path("weight.json").read_text())
+""",
+    "mine/late.py": "",
+    "weight.json": "1",
+}
+
+
+def test_a_study_never_pools_runs_of_other_code(capsys):
+    Path("mine").mkdir()
+    for name, text in PROJECT.items():
+        Path(name).write_text(text)
+    line = "compare --model mine.net.Net --precision 32 --steps 2 --out out --repeats"
+    assert cli(f"{line} 1") == 0
+    study, plan = saved("out"), make_plan("compare", from_arguments(words(f"{line} 2")[1:], "compare"))
+    assert {"the train data of mine.net.Net", "the first weights of mine.net.Net"} <= study["inputs"].keys()
+    checked = {"machine": study["machine"], "fingerprints": {plan.cells[0].data_key: None}, "inputs": {}}
+    checked["fingerprints"][plan.cells[0].data_key] = study["cells"][0]["data"]["fingerprint"]
+    for name, text in PROJECT.items():
+        Path(name).write_text(f"{text} ")
+        with pytest.raises(InputError, match=f"other code or data: .*{name} changed"):
+            open_study(Path("out"), plan, checked)
+        Path(name).write_text(text)
+    assert cli(f"{line} 2") == 0
+    Path("saboteur").write_text(PROJECT["mine/net.py"] + "# edited while the study runs")
+    assert cli(f"{line} 3") == 2 and "mine/net.py changed" in capsys.readouterr().err
+    assert len(saved("out")["cells"]) == 2
+
+
+def test_any_one_of_the_users_own_labels_counts():
+    class Augmented(Dataset):
+        def __init__(self, labels, noise):
+            self.labels, self.noise = labels, noise
+
+        def __len__(self):
+            return len(self.labels)
+
+        def __getitem__(self, index):
+            return self.noise(), self.labels[index]
+
+    class Stream(IterableDataset):
+        def __init__(self, labels):
+            self.labels = labels
+
+        def __iter__(self):
+            return iter(self.labels)
+
+    def fed(dataset, batches):
+        loaders = {"train_dataloader": {"a": DataLoader([0]), "b": DataLoader(dataset)}}
+        return fed_samples(SimpleNamespace(**loaders, val_dataloaders=None, test_dataloaders=None), batches)
+
+    labels, unseeded = [0] * 1100, random.SystemRandom().random
+    for build, batches in (
+        (lambda labels: [(label,) for label in labels], math.inf),
+        (lambda labels: Augmented(labels, unseeded), math.inf),
+        (lambda labels: Augmented(labels, random.random), 1),
+        (Stream, 1),
+    ):
+        edited = [*labels[:777], 1, *labels[778:]]
+        assert fed(build(labels), batches) == fed(build(labels), batches) != fed(build(edited), batches)
+
+
 def stored_study(extra=""):
     """The plan and the check that the stored study's command gives today."""
     study = json.loads((ROOT / "tests/stored/format_1/results.json").read_text())
@@ -74,7 +146,7 @@ def stored_study(extra=""):
     plan = make_plan("compare", from_arguments(f"{line} --steps 8 {extra}".split(), "compare"))
     plan.settings["source_files"] = study["settings"]["source_files"]
     machine = study["machine"] | {"versions": study["machine"]["versions"] | {"harness": "9.0"}}
-    return study, plan, {"machine": machine, "fingerprints": {plan.cells[0].data_key: "synthetic"}}
+    return study, plan, {"machine": machine, "fingerprints": {plan.cells[0].data_key: "synthetic"}, "inputs": {}}
 
 
 def test_a_study_of_the_first_release_continues_unless_its_software_changed():
@@ -90,10 +162,12 @@ def test_a_study_of_the_first_release_continues_unless_its_software_changed():
 def test_a_killed_cell_is_tried_again_and_a_finished_study_is_left_alone():
     (study, plan, checked), folder = stored_study("--repeats 2"), Path("lightning_logs/compare_0")
     save_study(folder, study)
-    assert choose_folder(plan, [], checked).name == "compare_1"
+    with study_folder(plan, [], checked) as chosen:
+        assert chosen.name == "compare_1"
     killed = {"cell": study["cells"][1]["cell"], "status": "crashed", "message": "The process was killed by SIGKILL."}
     study["cells"][1] = killed
     save_study(folder, study)
-    assert choose_folder(plan, [], checked) == folder
+    with study_folder(plan, [], checked) as first, study_folder(plan, [], checked) as meanwhile:
+        assert (first, meanwhile.name) == (folder, "compare_1")
     assert [cell.record for cell in next(rounds(plan, open_study(folder, plan, checked)))] == [killed["cell"]]
     assert read_results(folder) == [study]
