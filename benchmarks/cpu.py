@@ -12,10 +12,10 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks.clock import Clock, machine, markdown
 from benchmarks.peers import LR, StockModule, stock_lightning
-from harness.cli.quiet import quieten
 from harness.data.module import ImageData
 from harness.models.networks import simple_cnn
 from harness.run.run import Run
+from harness.tracking.quiet import quieten
 
 ROUNDS = 3
 

@@ -25,8 +25,8 @@ from benchmarks import networks, peers
 from benchmarks.clock import machine, markdown
 from benchmarks.turns import Figures, Turn, contest
 from harness.callbacks import GpuMemory
-from harness.cli.quiet import quieten
 from harness.run.run import Run
+from harness.tracking.quiet import quieten
 
 MIXED, MASTER = {"precision": "bf16-mixed"}, {"precision": "bf16-master"}
 OURS: dict[str, dict[str, Any]] = {

@@ -24,8 +24,8 @@ from torchvision.transforms import v2
 
 from benchmarks.clock import Clock, clean_slate, machine, now
 from benchmarks.jpegs import CLASSES, write_jpegs
-from harness.cli.quiet import quieten
 from harness.run.run import Run
+from harness.tracking.quiet import quieten
 
 CROPS = {"data.random_crop": 0.08, "data.flip": True}
 EVERYTHING = CROPS | {"data.color_jitter": 0.4, "data.mixup": 0.2, "data.cutmix": 1}

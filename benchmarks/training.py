@@ -24,12 +24,12 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import peers
 from benchmarks.clock import Clock, clean_slate, machine, markdown
-from harness.cli.quiet import quieten
 from harness.data.module import ImageData
 from harness.files import cache_folder
 from harness.models.catalogue import find_network
 from harness.run.run import Run
 from harness.study.bench import matmul_tflops
+from harness.tracking.quiet import quieten
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """Everything that reads what an earlier release stored. It imports no torch, so that `report` starts quickly."""
 
+import json
+import shlex
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -36,3 +38,25 @@ def redraw_by_position(history: Any, paths: list[str], labels: Any, share: Calla
         )
         notice("The run chose its hold-out by the files' order, so it is the same only if none has been renamed since.")
     return held
+
+
+def study_invocation(study: dict[str, Any]) -> str:
+    """0.1.0's results did not keep their command, but they hold all that it said."""
+    axes = ("model", "batch_size", "kind", "seed")
+    given: dict[str, Any] = {key: list(dict.fromkeys(each["cell"][key] for each in study["cells"])) for key in axes}
+    seeds, kinds = given.pop("seed"), given.pop("kind")
+    given |= {"precision": [label.split()[0] for label in study["precisions"] if label.strip()]}
+    given |= {"repeats": len(seeds), "seed_everything": min(seeds, default=0)}
+    given |= {"kind": kinds} if study["command"] == "bench" else study["judging"]
+    given |= {key: study["settings"].get(key) for key in ("steps", "seconds", "metric", "loss_scale")}
+    words = ["harness", study["command"]]
+    for key, value in (
+        *study["settings"]["options"],
+        *(item for item in given.items() if item[1] not in (None, [None])),
+    ):
+        flat = isinstance(value, list) and all(isinstance(each, str | int | float) for each in value)
+        words += [
+            f"--{key}",
+            *(each if isinstance(each, str) else json.dumps(each) for each in (value if flat else [value])),
+        ]
+    return shlex.join(words)

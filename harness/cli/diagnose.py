@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from harness.cli.quiet import quieten
 from harness.cli.terminal import print_help
 from harness.config.options import from_arguments, last
 from harness.diagnosis.examination import PICTURE, Examination
 from harness.diagnosis.presentation import TABLE, summary_text
 from harness.errors import naming_flags
 from harness.report.results import RESULTS
+from harness.tracking.quiet import quieten
 
 _OPTIONS = {
     "steps": "How many steps to take in each mode. By default 4.",

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from harness.cli.quiet import quieten
 from harness.config.options import from_arguments, last, single, without
 from harness.errors import require
 from harness.export.formats import find_format
 from harness.export.saving import export, notes_path
 from harness.run.deployment import load_subject
+from harness.tracking.quiet import quieten
 
 _HELP = """usage: harness export (--resume RUN | --ckpt_path FILE) --out FILE
 

@@ -29,7 +29,7 @@ COMMANDS = {
     "bench": ("study", "Measure a step's speed, memory and energy in each precision."),
     "compare": ("study", "Train repeatedly in each precision, and say which to use."),
     "profile": ("profile", "Show where a step's time goes, and what to change."),
-    "report": ("report", "Make one page from saved results or run folders."),
+    "report": ("study", "Make one page from saved results or run folders."),
     "diagnose": ("diagnose", "Show where half precision overflows or underflows in a model."),
 }
 

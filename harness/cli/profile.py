@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from harness.cli.quiet import quieten
 from harness.cli.terminal import print_help, print_wrapped
 from harness.config.options import from_arguments, last, number, without
 from harness.files import staged, write_json
@@ -16,6 +15,7 @@ from harness.report.render.drawing import shortened
 from harness.report.render.tables import text_table
 from harness.report.results import RESULTS, RESULTS_FORMAT
 from harness.study.store import out_folder, results_folder
+from harness.tracking.quiet import quieten
 
 TRACE = "trace.json"
 _SHOWN = 8

@@ -1,17 +1,27 @@
-"""`bench` and `compare`."""
+"""`bench`, `compare` and `report`."""
 
+import argparse
 import shlex
 from collections.abc import Sequence
+from pathlib import Path
 
-from harness.cli.terminal import print_help, print_studies
+from harness.cli.terminal import print_help, print_studies, print_wrapped
 from harness.config.options import from_arguments, last
-from harness.errors import HarnessError
-from harness.report.render.page import PAGE
+from harness.errors import HarnessError, require
+from harness.files import staged, write_json
+from harness.report.render.drawing import shortened
+from harness.report.render.page import PAGE, write_report
+from harness.report.render.side_by_side import runs_table
+from harness.report.render.tables import text_table
+from harness.report.results import RESULTS, RESULTS_FORMAT, read_results
+from harness.run.saved import gather
 from harness.study.runner import run_study
 from harness.study.variants import OWN_OPTIONS, SHARED_OPTIONS
 
 
 def main(command: str, arguments: Sequence[str]) -> int:
+    if command == "report":
+        return _report(command, arguments)
     options = from_arguments(arguments, command)
     if last(options, "help"):
         closing = "It also takes the options of fit, such as --data, --compile and --trainer.*."
@@ -26,4 +36,32 @@ def main(command: str, arguments: Sequence[str]) -> int:
         print(f"Curves: tensorboard --logdir {shlex.quote(str(folder / 'runs'))}")
     if all(result["status"] == "crashed" for result in study["cells"]):
         raise HarnessError("Every run crashed.")
+    return 0
+
+
+def _report(command: str, arguments: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser("harness report", description="Make one page from saved results or runs.")
+    sources = "Folders that fit, bench or compare wrote, a folder of them, or a results.json."
+    parser.add_argument("results", nargs="+", type=Path, help=sources)
+    parser.add_argument("--out", type=Path, default=Path("lightning_logs", "report"), help="By default %(default)s.")
+    given = parser.parse_args(arguments)
+    studies, runs = gather(given.results)
+    require(not given.out.is_file(), f"--out must be a folder, but {given.out} is a file.")
+    there = read_results(given.out, flatten=False)[0] if (given.out / RESULTS).exists() else {"command": command}
+    own = there["command"] == command
+    problem = f"{given.out} holds the results of {there['command']}. Choose another --out."
+    require(own or ([there] == studies and not runs), problem)
+    with staged(given.out) as draft:
+        if own:
+            write_json(
+                draft / RESULTS, {"format": RESULTS_FORMAT, "command": command, "studies": studies, "runs": runs}
+            )
+        write_report(draft, studies, runs)
+    print_studies(studies)
+    if runs:
+        table = runs_table(runs)
+        print(f"\n{text_table(table.headers, [[shortened(text, 40) for text in row] for row in table.rows])}\n")
+        for note in table.notes:
+            print_wrapped(note, "  - ")
+    print(f"\nReport: {given.out / PAGE}")
     return 0

@@ -6,7 +6,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from harness.cli.quiet import quieten
 from harness.cluster import slurm
 from harness.cluster.launch import end_with_launcher
 from harness.config.options import Options, from_arguments, last
@@ -17,6 +16,7 @@ from harness.run.folder import BEST_CHECKPOINT, LAST_CHECKPOINT, config_text, pa
 from harness.run.resume import find_origin
 from harness.run.run import Run
 from harness.tracking.class_results import PER_CLASS
+from harness.tracking.quiet import quieten
 
 Row = tuple[str, str]
 _SHARES = [f"{stage}/{name}" for stage in ("train", "val", "test") for name in ("acc", "top5")]

@@ -2,38 +2,34 @@
 
 import inspect
 import linecache
-import os
-import sysconfig
 import warnings
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
 from pathlib import Path
 from typing import Any
 
-import lightning
 import torch
+from lightning.pytorch import loops
 from torch.overrides import TorchFunctionMode
 from torch.profiler import record_function
 
-import harness
-import harness.callbacks
 from harness.internals.synchronizing import call_after_synchronize
 from harness.profiling.trace import WAIT, Trace
+from harness.user_code import is_in, owner_of
 
 _READS = ("item", "tolist", "numpy", "cpu", "nonzero", "argwhere", "unique", "masked_select", "equal", "allclose")
 _CONVERSIONS = ("__bool__", "__float__", "__int__", "__index__", "__format__", "__repr__", "__array__")
 _WARNING = "synchronizing CUDA operation"
 Line = tuple[str, int]
-_TORCH, _LIGHTNING, _HARNESS, _CALLBACKS = (
-    f"{Path(str(package.__file__)).parent}{os.sep}" for package in (torch, lightning, harness, harness.callbacks)
-)
-_LOOPS = str(Path(_LIGHTNING, "pytorch", "loops"))
 # What lies between a call and the moment that we hear of it.
-_RELAYS = (str(Path(__file__).parent), str(Path(_HARNESS, "internals", "synchronizing.py")))
-_RELAYS_IN_TORCH = tuple(_TORCH + name for name in ("overrides.py", "_tensor.py", "_jit_internal.py", "functional.py"))
+_RELAYS = (str(Path(__file__).parent), inspect.getfile(call_after_synchronize))
+_RELAYS += tuple(
+    str(Path(torch.__file__).with_name(name))
+    for name in ("overrides.py", "_tensor.py", "_jit_internal.py", "functional.py")
+)
+_LOOPS = str(Path(loops.__file__).parent)
 
 
 class Waits:
@@ -41,7 +37,8 @@ class Waits:
         self.lines: list[Line] = []
 
     def _note(self) -> None:
-        file, line = responsible(callers())
+        """The user's innermost line, or else the innermost outside torch."""
+        file, line = min(callers(), key=lambda line: (owner_of(line[0]) == "framework", is_in(line[0], "torch")))
         self.lines.append((file, line))
         with record_function(f"{WAIT}{Path(file).name}:{line}"):
             pass
@@ -71,7 +68,7 @@ class Waits:
 
         def note() -> None:
             lines = callers()
-            if is_users(lines[0][0]) and not in_loader(lines):
+            if owner_of(lines[0][0]) != "framework" and not lines[-1][0].endswith("fetchers.py"):
                 self._note()
 
         return _Reads(note)
@@ -83,7 +80,7 @@ class Waits:
                 "file": file,
                 "line": line,
                 "code": linecache.getline(file, line).strip(),
-                "in_your_code": is_users(file),
+                "in_your_code": owner_of(file) != "framework",
                 "per_step": count / steps,
                 "ms": waited[file, line] / 1000 / steps if trace else None,
             }
@@ -119,33 +116,14 @@ class _Reads(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
-def _is_standard(file: str) -> bool:
-    return file.startswith((sysconfig.get_path("stdlib"), "<frozen")) and "-packages" not in file
-
-
-@cache
-def is_users(file: str) -> bool:
-    """A model from an installed library counts as the user's."""
-    framework = file.startswith((_TORCH, _LIGHTNING, _HARNESS, _CALLBACKS))
-    return not (framework or _is_standard(file) or {"torchmetrics", "lightning_utilities"} & set(Path(file).parts))
-
-
 def callers() -> list[Line]:
     """From the innermost to the Trainer's loop."""
     found: list[Line] = []
     frame = inspect.currentframe()
     while frame and not (found and found[-1][0].startswith(_LOOPS)):
         file = frame.f_code.co_filename
-        if not file.startswith(_RELAYS + _RELAYS_IN_TORCH) and not _is_standard(file):
+        standard = owner_of(file) == "framework" and not is_in(file, "torch", "lightning", "harness", "torchmetrics")
+        if not file.startswith(_RELAYS) and not standard:
             found.append((file, frame.f_lineno))
         frame = frame.f_back
     return found
-
-
-def responsible(lines: list[Line]) -> Line:
-    """The user's innermost line, or else the innermost outside torch."""
-    return min(lines, key=lambda line: (not is_users(line[0]), line[0].startswith(_TORCH)))
-
-
-def in_loader(lines: list[Line]) -> bool:
-    return lines[-1][0].endswith("fetchers.py")

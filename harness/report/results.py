@@ -20,6 +20,7 @@ _NAMES = {str: "text", int: "a whole number", float: "a number", bool: "true or 
 RESULTS = "results.json"
 RESULTS_FORMAT = 1
 Study = dict[str, Any]
+RunRecord = dict[str, Any]
 CURVE = [(int, Maybe(float))]
 
 _ADVICE = "Give a folder that fit, bench or compare wrote."

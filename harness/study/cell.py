@@ -14,7 +14,6 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from harness.callbacks import nvml
-from harness.cli.quiet import quieten
 from harness.config.options import Options
 from harness.config.parser import Config
 from harness.data.interface import data_info
@@ -28,6 +27,7 @@ from harness.study.compare import Compare, MissingMetric, can_test, find_metric
 from harness.study.identity import Inputs, file_digest
 from harness.study.inputs import built_in_description, fed_samples, probed_fingerprint, watch_files, weights_digest
 from harness.study.plan import Cell, Plan, cell_key
+from harness.tracking.quiet import quieten
 from harness.tracking.record import machine
 
 _KEPT = ("batch_size", "loss_scale", "optimizers", "environment", "replay", "notices", "bottleneck")

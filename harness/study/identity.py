@@ -133,7 +133,7 @@ def _definition(item: type | FunctionType) -> Iterator[Any]:
     """The code itself in a script or notebook, the file for the user's own modules, and nothing for a library."""
     if item.__module__ != "__main__" and "<locals>" not in item.__qualname__:
         file = getattr(sys.modules.get(item.__module__), "__file__", None) or ""
-        if file.endswith(".py") and "-packages" not in file and Path(file).is_file():
+        if file.endswith(".py") and owner_of(file) == "user" and Path(file).is_file():
             yield Path(file).read_bytes()
     elif isinstance(item, type):
         yield from (item.__bases__, {key: value for key, value in vars(item).items() if key not in _CACHES})

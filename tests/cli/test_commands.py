@@ -38,7 +38,7 @@ from tests.helpers import (
 
 
 def test_help_and_report_do_not_import_torch():
-    code = "import sys, harness.cli.report, harness.cli.study; from harness.cli.main import main; main(['--help'])"
+    code = "import sys, harness.cli.study; from harness.cli.main import main; main(['--help'])"
     done = subprocess.run(
         [sys.executable, "-c", f"{code}; assert 'torch' not in sys.modules"], capture_output=True, text=True
     )

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from harness.errors import InputError
-from harness.report.runs import gather
+from harness.run.saved import gather
 from tests.helpers import ROOT, TINY, cli, curve, run, summary
 
 

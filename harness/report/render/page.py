@@ -1,8 +1,6 @@
 """report.html and results.csv."""
 
 import base64
-import json
-import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -10,18 +8,17 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from harness.checkpoint import migrations
 from harness.files import write_csv, write_text
 from harness.precision.modes import MODES
 from harness.report.render.plots import plots_of
 from harness.report.render.side_by_side import runs_plots, runs_records, runs_table
 from harness.report.render.tables import cell_records, table_of
-from harness.report.results import Study
-from harness.report.runs import RunRecord
+from harness.report.results import RunRecord, Study
 from harness.report.stats.rows import Group, groups_of
 from harness.report.stats.verdict import judge
 
 PAGE = "report.html"
-_SHOWN = ("steps", "seconds", "metric", "loss_scale")
 
 
 def write_report(folder: Path, studies: list[Study], runs: Sequence[RunRecord] = ()) -> None:
@@ -79,31 +76,6 @@ def _encoded(plots: Iterable[tuple[str, bytes]]) -> list[tuple[str, str]]:
     return [(caption, base64.b64encode(image).decode()) for caption, image in plots]
 
 
-def command_line(command: str, options: list[tuple[str, Any]]) -> str:
-    words = ["harness", command]
-    for key, value in options:
-        values = (
-            value if isinstance(value, list) and all(isinstance(each, str | int | float) for each in value) else [value]
-        )
-        words += [f"--{key}", *(each if isinstance(each, str) else json.dumps(each) for each in values)]
-    return shlex.join(words)
-
-
-def _command(study: Study) -> str:
-    """Early results did not keep it, but they hold all that it said."""
-    if "invocation" in study:
-        return study["invocation"]
-    cells = [result["cell"] for result in study["cells"]]
-    axes = {key: list(dict.fromkeys(cell[key] for cell in cells)) for key in ("model", "batch_size", "kind", "seed")}
-    given: dict[str, Any] = {"model": axes["model"], "batch_size": list(filter(None, axes["batch_size"])) or None}
-    given |= {"precision": [label.split()[0] for label in study["precisions"] if label.strip()]}
-    given |= {"repeats": len(axes["seed"]), "seed_everything": min(axes["seed"], default=0)}
-    given |= {"kind": axes["kind"]} if study["command"] == "bench" else study["judging"]
-    given |= {key: study["settings"].get(key) for key in _SHOWN}
-    known = [(key, value) for key, value in given.items() if value is not None]
-    return command_line(study["command"], [*study["settings"]["options"], *known])
-
-
 def _data(study: Study) -> str:
     sizes = (result.get("data", {}).get("samples", {}) for result in study["cells"])
     texts = (", ".join(f"{count:,} {split}" for split, count in samples.items()) for samples in sizes if samples)
@@ -119,7 +91,7 @@ def setup_of(study: Study, title: str) -> dict[str, Any]:
 
     setup = {
         title: f"{study['command']}, started {study['started'][:10]}",
-        "Command": _command(study),
+        "Command": study.get("invocation") or migrations.study_invocation(study),
         "Options": ", ".join(f"{key} = {value}" for key, value in dict(study["settings"]["options"]).items()),
         "Data": _data(study),
         "Device": machine["device"] + (f", driver {machine['driver']}" if machine["driver"] else ""),

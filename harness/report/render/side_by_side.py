@@ -12,7 +12,7 @@ from matplotlib.patches import Patch
 from harness.report.metrics import is_accuracy, is_own, stage_of
 from harness.report.render.drawing import STYLE, add_legend, panels, png, series_colour, shortened
 from harness.report.render.tables import Table
-from harness.report.runs import RunRecord
+from harness.report.results import RunRecord
 
 _MOST_CURVES = 9
 _TIMINGS = {"step_ms": "Step ms", "samples_per_s": "Samples/s", "data_wait_share": "Waiting for data"}

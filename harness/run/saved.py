@@ -9,11 +9,21 @@ from harness.config.options import CONFIG_FORMAT, read_yaml
 from harness.errors import require
 from harness.files import check_format
 from harness.report.metrics import is_own
-from harness.report.results import CURVE, RESULTS, Maybe, Study, check_shape, read_document, read_json, read_results
+from harness.report.results import (
+    CURVE,
+    RESULTS,
+    Maybe,
+    RunRecord,
+    Study,
+    check_shape,
+    read_document,
+    read_json,
+    read_results,
+)
+from harness.run.folder import CONFIG, SUMMARY
 
 _DEEPEST = 5
-RunRecord = dict[str, Any]
-_CONFIG, _SUMMARY, _SUMMARY_FORMAT = "config.yaml", "summary.json", 1
+_SUMMARY_FORMAT = 1
 _EVENTS = "events.out.tfevents.*"
 _CURVE_POINTS = 300
 _NUMBERS = {"*": Maybe(float)}
@@ -45,7 +55,7 @@ def gather(paths: Sequence[Path]) -> tuple[list[Study], list[RunRecord]]:
 
 
 def _read(path: Path) -> tuple[list[Study], list[RunRecord]]:
-    folder = path.parent if path.name in ("summary.json", "config.yaml") else path
+    folder = path.parent if path.name in (SUMMARY, CONFIG) else path
     if is_run(folder):
         return [], [read_run(folder)]
     if path.is_dir() and not (path / RESULTS).exists():
@@ -76,8 +86,8 @@ def _command(folder: Path) -> str | None:
 
 def is_run(folder: Path) -> bool:
     """A run that is under way, or was killed, has no summary."""
-    written = (folder / _SUMMARY).is_file() or _events_folder(folder) is not None
-    return (folder / _CONFIG).is_file() and written
+    written = (folder / SUMMARY).is_file() or _events_folder(folder) is not None
+    return (folder / CONFIG).is_file() and written
 
 
 def _events_folder(folder: Path) -> Path | None:
@@ -86,12 +96,12 @@ def _events_folder(folder: Path) -> Path | None:
 
 
 def read_run(folder: Path) -> RunRecord:
-    config = read_yaml(folder / _CONFIG)
-    check_format(folder / _CONFIG, config.pop("format", CONFIG_FORMAT), CONFIG_FORMAT)
+    config = read_yaml(folder / CONFIG)
+    check_format(folder / CONFIG, config.pop("format", CONFIG_FORMAT), CONFIG_FORMAT)
     summary: dict[str, Any] = {"command": "fit", "status": "unfinished"}
-    if (folder / _SUMMARY).exists():
-        summary = read_document(folder / _SUMMARY, _SUMMARY_FORMAT)
-        check_shape(folder / _SUMMARY, summary, _OUTCOME)
+    if (folder / SUMMARY).exists():
+        summary = read_document(folder / SUMMARY, _SUMMARY_FORMAT)
+        check_shape(folder / SUMMARY, summary, _OUTCOME)
     name = config.pop("name", None)
     return {
         "name": str(summary.get("name") or name or folder.resolve().name),
