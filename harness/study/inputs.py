@@ -63,9 +63,9 @@ def _probe(dataset: Any) -> str:
 
 def fed_samples(trainer: Trainer, batches: float) -> Inputs:
     """For the user's own data. It reads as many samples as a run of so many batches would, up to all of them."""
-    found = {}
+    found: Inputs = {}
     for split, loaders in _loaders_of(trainer).items():
-        contents = []
+        contents: list[str | None] = []
         for loader in loaders:
             if (dataset := _indexed(loader)) is not None:
                 most = max(_LEAST_READ, batches * (getattr(loader, "batch_size", None) or 1))
