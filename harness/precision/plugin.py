@@ -22,8 +22,8 @@ from harness.optim.one_pass import OnePassOptimizer, parameters_of
 from harness.optim.rule import UpdateRule
 from harness.optim.working_copies import WorkingCopies
 from harness.precision.arithmetic import Arithmetic
-from harness.precision.gradient_hooks import TrueGradientHooks
 from harness.precision.modes import LossScale, Mode
+from harness.precision.true_gradients import TrueGradientHooks
 from harness.step.code_names import uses_argument
 from harness.step.observers import Observers
 
