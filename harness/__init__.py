@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from harness.diagnosis.examination import diagnose
+    from harness.errors import Diverged
     from harness.modules.classifier import Classifier
     from harness.modules.manual import ManualModule
     from harness.optim.adam import FusedAdam
@@ -15,11 +16,12 @@ if TYPE_CHECKING:
     from harness.study.api import compare
     from harness.trainer import Trainer
 
-__all__ = ["Classifier", "FusedAdam", "ManualModule", "MasterWeights", "Trainer", "compare", "diagnose"]
+__all__ = ["Classifier", "Diverged", "FusedAdam", "ManualModule", "MasterWeights", "Trainer", "compare", "diagnose"]
 __version__ = "0.2.0"
 
 _HOMES = {
     "Classifier": "harness.modules.classifier",
+    "Diverged": "harness.errors",
     "FusedAdam": "harness.optim.adam",
     "ManualModule": "harness.modules.manual",
     "MasterWeights": "harness.precision.master_weights",

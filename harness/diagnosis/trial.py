@@ -15,7 +15,7 @@ from torch import Tensor
 from harness.internals.trainer import Step, intercept_step, repeat_step
 from harness.numerics.sites import Site, Sites
 from harness.optim.casting import named_root
-from harness.optim.scaler import COLLAPSED_SCALE
+from harness.optim.counters import COLLAPSED_SCALE
 from harness.scoped import Scoped
 
 Tensors = dict[str, Tensor]

@@ -3,19 +3,24 @@
 import math
 from typing import Any
 
+import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities.seed import isolate_rng
 
 from harness.callbacks import cadence
 from harness.errors import Diverged, either, setting
+from harness.internals.trainer import accumulating, repeat_step
 from harness.notices import notice
-from harness.numerics.culprit import find_culprit, first_bad_weight
-from harness.optim.counters import Reading
-from harness.optim.scaler import COLLAPSED_SCALE
+from harness.numerics.culprit import find_culprit, spoilt_elements
+from harness.optim.counters import COLLAPSED_SCALE, Reading
 from harness.precision.plugin import ModePrecision
 from harness.ranks import gather
+from harness.step.held_logs import HeldLogs
 
+# Losses in a row that are not finite, after which the weights are suspected.
 BAD_LOSSES_LIMIT = 3
-SKIPS_LIMIT = 10
+# Skipped steps in a row after which the weights count as stuck: an epoch's worth, within these bounds.
+FEWEST_SKIPS, MOST_SKIPS = 10, 100
 _UNLOGGED_BATCHES_LIMIT = 200
 
 
@@ -24,55 +29,59 @@ class Health(Callback):
 
     Tags:
         numerics/loss_scale, numerics/skipped_steps, numerics/grad_norm (unscaled, before the Trainer's clipping).
+
+    Args:
+        stops: If false, it only logs.
     """
 
-    def __init__(self, precision: ModePrecision) -> None:
-        self.precision = precision
-        self._batch: Any = None
-        self._unchecked = 0
+    def __init__(self, precision: ModePrecision, stops: bool = True) -> None:
+        self.precision, self.stops = precision, stops
+        self._batches: list[Any] = []  # this fit's first, and its latest
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._batch = None
+        self._batches, self._unchecked, self._cleared = [], 0, 0
         self._limit = 1 if self.precision.device.type == "cpu" else _UNLOGGED_BATCHES_LIMIT
+        self._bad_from_the_start = spoilt_elements(self.precision.rule)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        self._batch = batch
+        self._batches = [*(self._batches[:1] or [batch]), batch]
         self._unchecked += 1
         logging = cadence.logging_due(trainer)
-        if logging or self._unchecked >= self._limit:
+        # The epoch's end is where the last good checkpoint would be replaced.
+        due = self._unchecked >= self._limit or (trainer.is_last_batch and trainer.checkpoint_callback)
+        if logging or (due and not accumulating(trainer)):
             self._unchecked = 0
             reading = self.precision.rule.counters.read()
             if logging:
                 self._log(trainer, reading)
-            self._judge(trainer, self._fault(reading))
+            self._judge(trainer, reading, BAD_LOSSES_LIMIT)
 
     def _log(self, trainer: Trainer, reading: Reading, finished: bool = False) -> None:
-        figures = {
-            "loss_scale": reading.loss_scale,
-            "skipped_steps": reading.skipped_steps,
-            "grad_norm": reading.grad_norm,
-        }
+        figures = {name: getattr(reading, name) for name in ("loss_scale", "skipped_steps", "grad_norm")}
         known = {
             f"numerics/{name}": value for name, value in figures.items() if value is not None and math.isfinite(value)
         }
         cadence.log(trainer, known, finished)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        if self._batch is not None:
-            self._judge(trainer, self._fault(self.precision.rule.counters.read()), weights=True)
+        if self._batches and self.stops:
+            self._check_weights(trainer)
 
     def on_exception(self, *_: Any) -> None:
-        self._batch = None
+        self._batches = []
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._batch is None:
+        if not self._batches:
             return
         reading = self.precision.rule.counters.read()
         self._log(trainer, reading, finished=True)
-        self._judge(trainer, self._fault(reading, final=True), weights=True)
-        self._batch = None
+        if self.stops:
+            self._check_weights(trainer)
+        self._cleared = 0
+        self._judge(trainer, reading, 1)
+        self._batches = []
         if reading.skipped_steps >= trainer.global_step > 0:
             notice(
                 "Every step overflowed and was skipped, so nothing was learnt. Train longer, or lower "
@@ -81,35 +90,57 @@ class Health(Callback):
         elif reading.skipped_steps and not self.precision.rule.scaler.dynamic:
             notice(f"{reading.skipped_steps} step(s) had infinite or NaN gradients and were skipped.")
 
-    def _fault(self, reading: Reading, final: bool = False) -> str | None:
-        dynamic = self.precision.rule.scaler.dynamic
-        # A run that ends on a bad loss has not shown that it passes.
-        if reading.bad_losses_in_a_row >= (1 if final else BAD_LOSSES_LIMIT):
-            return f"the loss was infinite or NaN on the last {reading.bad_losses_in_a_row} batch(es)"
-        if dynamic and (reading.loss_scale or 0) <= COLLAPSED_SCALE:
-            if reading.skips_in_a_row or final:
-                return "the loss scale collapsed below 1"
-            self._limit = 1  # wait for a batch that overflows, so as to find the culprit
-        # A dynamic scale may need many halvings, so it gets until it collapses.
-        if reading.skips_in_a_row >= SKIPS_LIMIT and (final or not dynamic):
-            return f"the gradients overflowed on the last {reading.skips_in_a_row} steps"
-        return None
-
-    def _judge(self, trainer: Trainer, fault: str | None, weights: bool = False) -> None:
-        rule = self.precision.rule
-        if trainer.world_size > 1 and trainer.strategy.reduce_boolean_decision(bool(fault), all=False):
-            fault = next(filter(None, gather(fault, trainer.world_size)))
-        bad_weight = first_bad_weight(rule) if fault or weights else None
-        if not fault and not bad_weight:
+    def _judge(self, trainer: Trainer, reading: Reading, bad_losses_limit: int) -> None:
+        """All ranks skip the same steps, so they go the same way here."""
+        skips = reading.skips_in_a_row
+        self._cleared = min(self._cleared, skips)
+        if not skips or not self.stops:
             return
-        reading = rule.counters.read()
-        self._log(trainer, reading)
-        if bad_weight:
-            fault, advice = f"the weight '{bad_weight}' is infinite or NaN", f"Lower {_rate()}."
-        else:
-            _, culprit = min(gather(find_culprit(trainer, rule, self._batch), trainer.world_size))
-            advice = f"{culprit} {self._remedy(reading)}"
-        raise Diverged(f"Training diverged by step {trainer.global_step}: {fault}. {advice}")
+        bad_losses = max(gather(reading.bad_losses_in_a_row, trainer.world_size))
+        fault = f"the loss was infinite or NaN on the last {bad_losses} batch(es)"
+        if self._is_stuck(trainer, reading):
+            overflowed = f"the gradients overflowed on the last {skips} steps"
+            collapsed = "the loss scale collapsed below 1" if self.precision.rule.scaler.dynamic else overflowed
+            self._stop(trainer, fault if bad_losses else collapsed)
+        if bad_losses >= bad_losses_limit and skips > 2 * self._cleared:
+            if any(gather(self._fails_on_first_batch(trainer), trainer.world_size)):
+                self._stop(trainer, fault)
+            self._cleared = skips
+
+    def _is_stuck(self, trainer: Trainer, reading: Reading) -> bool:
+        # A dynamic scale may need many halvings, so it gets until it collapses.
+        if self.precision.rule.scaler.dynamic and (reading.loss_scale or 0) > COLLAPSED_SCALE:
+            return False
+        epoch = trainer.num_training_batches / trainer.accumulate_grad_batches
+        return reading.skips_in_a_row >= min(MOST_SKIPS, max(FEWEST_SKIPS, epoch))
+
+    def _fails_on_first_batch(self, trainer: Trainer) -> bool:
+        """Tells spoilt weights from a stretch of bad batches. It leaves no trace."""
+        rule, module = self.precision.rule, trainer.lightning_module
+        if self._batches[0] is None:
+            return True
+        buffers = {buffer: buffer.clone() for buffer in module.buffers()}
+        with isolate_rng(), rule.without_updates(), rule.counters.preserved(), HeldLogs(module).holding():
+            repeat_step(trainer, self._batches[0])
+            failed = rule.counters.read().bad_losses_in_a_row > 0
+        module.zero_grad()
+        with torch.no_grad():
+            for buffer, value in buffers.items():
+                buffer.copy_(value)
+        return failed
+
+    def _check_weights(self, trainer: Trainer) -> None:
+        for name, count in spoilt_elements(self.precision.rule).items():
+            if count > self._bad_from_the_start.get(name, 0):
+                self._log(trainer, self.precision.rule.counters.read())
+                raise _diverged(trainer, f"the weight '{name}' is infinite or NaN. Lower {_rate()}.")
+
+    def _stop(self, trainer: Trainer, fault: str) -> None:
+        self._check_weights(trainer)
+        rule = self.precision.rule
+        self._log(trainer, reading := rule.counters.read())
+        _, culprit = min(gather(find_culprit(trainer, rule, self._batches[-1]), trainer.world_size))
+        raise _diverged(trainer, f"{fault}. {culprit} {self._remedy(reading)}")
 
     def _remedy(self, reading: Reading) -> str:
         if self.precision.mode.compute != "float16":
@@ -118,6 +149,10 @@ class Health(Callback):
         if static:
             return f"Try {setting('loss_scale', 'dynamic')}."
         return f"Run `{either('harness diagnose', 'harness.diagnose')}`, use a bf16 mode, or lower {_rate()}."
+
+
+def _diverged(trainer: Trainer, cause: str) -> Diverged:
+    return Diverged(f"Training diverged by step {trainer.global_step}: {cause}")
 
 
 def _rate() -> str:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from lightning.pytorch import Trainer
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from harness.internals.trainer import repeat_step
 from harness.numerics.tap import floats, tapped
@@ -13,11 +14,13 @@ from harness.optim.passes import total_norm
 from harness.optim.rule import UpdateRule
 
 
-def first_bad_weight(rule: UpdateRule) -> str | None:
-    weights = {name: param.detach() for name, param in named_root(rule.module).named_parameters()}
-    if total_norm(weights.values(), None, rule.device).isfinite():  # one read, and no memory
-        return None
-    return next((name for name, weight in weights.items() if not weight.isfinite().all()), None)
+def spoilt_elements(rule: UpdateRule) -> dict[str, int]:
+    """How many of each trained weight's are NaN or infinite. Masks and constraints hold minus infinity on purpose."""
+    named = named_root(rule.module).named_parameters()
+    weights = {name: param.detach() for name, param in named if param.requires_grad and not is_lazy(param)}
+    if not total_norm(weights.values(), None, rule.device).isnan():  # one read, and no memory
+        return {}
+    return {name: int((weight.isnan() | (weight.real == math.inf)).sum()) for name, weight in weights.items()}
 
 
 class _Sighting(NamedTuple):
@@ -53,9 +56,7 @@ def find_culprit(trainer: Trainer, rule: UpdateRule, batch: Any) -> tuple[int, s
         if first.role == "activation_grad":
             return 3, f"It starts in the backward pass, in the gradient that reaches {_named(rule, first)}."
         return 3, f"It starts in the backward pass of {_named(rule, first)}."
-    if not math.isfinite(reading.grad_norm):
-        return 4, "It starts in the backward pass: every gradient is finite, but their norm is beyond fp32."
-    return 5, "Repeating the last batch did not show where it starts."
+    return 4, "Repeating the last batch did not show where it starts."
 
 
 def _sightings(trainer: Trainer, rule: UpdateRule, batch: Any) -> list[_Sighting]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from harness.errors import require
 from harness.numerics.ranges import Range
 from harness.numerics.tap import layers, tapped
-from harness.optim.scaler import FIRST_SCALE
+from harness.optim.counters import FIRST_SCALE
 from harness.progress import progress_bar
 
 GRADIENTS = ("activation_grad", "input_grad", "weight_grad")

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from harness.errors import require
 from harness.optim.one_pass import Copies, Group, OnePassOptimizer, parameters_of
-from harness.optim.tables import address_table, kernels, on_device
+from harness.optim.tables import address_table, launch
 
 
 class FusedAdam(OnePassOptimizer):
@@ -117,7 +117,7 @@ class FusedAdam(OnePassOptimizer):
 
     def _kernel_arguments(
         self, group: Group, params: list[Tensor], skip: Tensor | None
-    ) -> tuple[str, tuple, Tensor | None]:
+    ) -> tuple[str, tuple, Tensor | None] | None:
         beta1, beta2 = map(float, group["betas"])
         device = params[0].device
         steps = address_table(tuple([self.state[param]["step"].data_ptr() for param in params]), device)
@@ -125,10 +125,14 @@ class FusedAdam(OnePassOptimizer):
         logs = [
             math.log(beta) if beta and group.get("bias_correction", True) else _LOG_OF_ZERO for beta in (beta1, beta2)
         ]
-        with on_device(device):
-            kernels().advance_steps[(len(params),)](steps, corrections, skip, *logs, num_warps=1)
+        if not launch("advance_steps", len(params), device, steps, corrections, skip, *logs, num_warps=1):
+            return None
         numbers = (beta1, 1 - beta1, beta2, 1 - beta2, float(group["eps"]))
         return "adamw" if _decoupled(group) else "adam", numbers, corrections
+
+    def _take_back(self, params: list[Tensor], skip: Tensor | None) -> None:
+        for param in params:
+            self.state[param]["step"] -= 1 if skip is None else (skip == 0).float()
 
     def _update(self, group: Group, state: dict[str, Tensor], weight: Tensor, grad: Tensor) -> None:
         (beta1, beta2), decay = group["betas"], group["weight_decay"]

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -35,6 +36,7 @@ class Gradients:
         self._optimizers, self._scaler, self._is_narrow = optimizers, counters.scaler, is_narrow
         self._params: list[Tensor] = list(module.parameters())
         self.raw = False
+        self._divisor, self._divided = counters.zero(), False
         # Noted at once, because the user's own clipping may then turn infinities into numbers.
         self.overflowed: dict[Optimizer | None, Tensor] = defaultdict(counters.zero)
         self._stale: dict[Optimizer | None, Tensor] = defaultdict(counters.zero)
@@ -79,6 +81,20 @@ class Gradients:
                 fresh.append(flag * (1 - self._stale[owner]) if owner in self._stale else flag)
         if fresh:
             self._scaler.halve(torch.stack(fresh).max() if len(fresh) > 1 else fresh[0])
+
+    def note_divisor(self, divisor: Tensor | None) -> None:
+        """An update leaves narrow gradients as they are, since their true values might not fit."""
+        self._divided = divisor is not None
+        if divisor is not None:
+            self._divisor.copy_(divisor)
+
+    @torch.no_grad()
+    def show(self, param: Any) -> bool:
+        """Makes a narrow gradient an ordinary one, and returns whether it was."""
+        if narrow := self._is_narrow(param):
+            wide = param.grad.to(param.dtype)
+            param.grad = wide.div_(self._divisor) if self._divided and not self.raw else wide
+        return narrow
 
     def _widen(self, params: list[Tensor]) -> None:
         narrow = {param: param.grad for param in params if param.grad is not None}

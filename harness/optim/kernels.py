@@ -32,7 +32,7 @@ def _at(table, tensor, start, DTYPE: tl.constexpr, ALIGNED: tl.constexpr, BLOCK:
 @triton.jit
 def _squares(source, mask, inverse):
     value = tl.load(source, mask, other=0.0).to(tl.float32) * inverse
-    return tl.sum(value * value)
+    return tl.sum(tl.where(tl.abs(value) == float("inf"), float("nan"), value * value))
 
 
 @triton.jit
@@ -84,14 +84,13 @@ def convert(
 
 
 @triton.jit
-def keep_finite(chunks, tensors, backups, revert, DTYPE: tl.constexpr, ALIGNED: tl.constexpr, BLOCK: tl.constexpr):
+def keep_finite(chunks, tensors, backups, DTYPE: tl.constexpr, ALIGNED: tl.constexpr, BLOCK: tl.constexpr):
     tensor, start, left = _locate(chunks)
     mask = tl.arange(0, BLOCK) < left
     value_at = _at(tensors, tensor, start, DTYPE, ALIGNED, BLOCK)
     backup_at = _at(backups, tensor, start, DTYPE, ALIGNED, BLOCK)
     value = tl.load(value_at, mask)
-    limit = tl.where(tl.load(revert) == 0, float("inf"), -1.0)
-    value = tl.where(tl.abs(value.to(tl.float32)) < limit, value, tl.load(backup_at, mask))
+    value = tl.where(tl.abs(value.to(tl.float32)) < float("inf"), value, tl.load(backup_at, mask))
     tl.store(value_at, value, mask)
     tl.store(backup_at, value, mask)
 

@@ -40,9 +40,12 @@ class OnePassOptimizer(SkipsByItself, Optimizer):
 
     def _kernel_arguments(
         self, group: Group, params: list[Tensor], skip: Tensor | None
-    ) -> tuple[str, tuple, Tensor | None]:
-        """The kernel's rule, the rule's own numbers, and each tensor's bias corrections."""
+    ) -> tuple[str, tuple, Tensor | None] | None:
+        """The kernel's rule, the rule's own numbers, and each tensor's bias corrections. None if Triton fails."""
         raise NotImplementedError
+
+    def _take_back(self, params: list[Tensor], skip: Tensor | None) -> None:
+        """Undoes what `_kernel_arguments` did, since the kernel could not run."""
 
     def _update(self, group: Group, state: dict[str, Tensor], weight: Tensor, grad: Tensor) -> None:
         """Updates `state` and the full-precision `weight` in place, leaving `grad` as it is."""
@@ -74,7 +77,7 @@ class OnePassOptimizer(SkipsByItself, Optimizer):
         Args:
             divisor: Gradients are divided by it as they are read.
             skip: Unless it is 0, nothing changes.
-            write_back: Leave the divided gradients in `.grad`.
+            write_back: Leave the divided gradients in `.grad`, unless they are narrower than their parameters.
             copies: Half-precision copies of fp32 parameters, to be written in the same pass.
         """
         copies = copies or {}
@@ -85,7 +88,7 @@ class OnePassOptimizer(SkipsByItself, Optimizer):
             for batch in batches:
                 batch.addresses[1] = tuple(map(Tensor.data_ptr, map(grads.__getitem__, batch.members)))
                 scalars = _on(batch.device, divisor), _on(batch.device, skip)
-                self._launch(group, batch, params, *scalars, write_back)
+                rest = rest if self._launch(group, batch, params, *scalars, write_back) else rest + batch.members
             for param in map(params.__getitem__, rest):
                 self._run_in_torch(group, param, _on(param.device, divisor), _on(param.device, skip), write_back)
                 if param in copies:
@@ -133,16 +136,18 @@ class OnePassOptimizer(SkipsByItself, Optimizer):
         divisor: Tensor | None,
         skip: Tensor | None,
         write_back: bool,
-    ) -> None:
+    ) -> bool:
         members = [params[number] for number in batch.members]
-        rule, numbers, corrections = self._kernel_arguments(group, members, skip)
+        if (arguments := self._kernel_arguments(group, members, skip)) is None:
+            return False
+        rule, numbers, corrections = arguments
         weights, grads, *state = batch.tables()
         has_masters = len(state) > len(self._moments(group))
         masters = state.pop() if has_masters else weights
         firsts, seconds = [*state, weights, weights][:2]
         lr = group["lr"]
         lr_at = lr if isinstance(lr, Tensor) and lr.device == batch.device else None
-        batch.launch(
+        done = batch.launch(
             "update",
             *(weights, grads, masters, firsts, seconds, corrections),
             *(lr_at, float(lr) if lr_at is None else 0.0, float(group["weight_decay"]), numbers, divisor, skip),
@@ -150,8 +155,11 @@ class OnePassOptimizer(SkipsByItself, Optimizer):
             GRAD_DTYPE=batch.dtypes[1],
             MASTERS=has_masters,
             FOLLOW=members[0] in self.masters,  # other code may have written the half weight
-            WRITE_BACK=write_back,
+            WRITE_BACK=write_back and _holds_true_values(members[0]),
         )
+        if not done:
+            self._take_back(members, skip)
+        return done
 
     def _run_in_torch(
         self, group: Group, param: Tensor, divisor: Tensor | None, skip: Tensor | None, write_back: bool
@@ -169,7 +177,7 @@ class OnePassOptimizer(SkipsByItself, Optimizer):
         grad = stored_grad.to(dtype)
         if divisor is not None:
             grad = grad * divisor.to(dtype).reciprocal()
-            if write_back:
+            if write_back and _holds_true_values(param):
                 stored_grad.copy_(grad)
         if master is not None:
             master.copy_(followed(master, param))
@@ -205,6 +213,10 @@ class OnePassOptimizer(SkipsByItself, Optimizer):
         for name, tensor in (self._state_of(group, param) if saved else self.state.get(param, {})).items():
             value = torch.as_tensor(0.0 if saved.get(name) is None else saved[name])
             tensor.copy_(value if tensor.ndim else value.squeeze())  # apex's capturable step count has the shape [1]
+
+
+def _holds_true_values(param: Any) -> bool:
+    return param.grad.itemsize >= param.itemsize
 
 
 def _on(device: torch.device, scalar: Tensor | None) -> Tensor | None:

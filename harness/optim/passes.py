@@ -1,11 +1,11 @@
 """Passes over many tensors: one kernel launch where Triton can run, torch operations elsewhere."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
 
-from harness.optim.tables import group_rows
+from harness.optim.tables import Batch, Row, group_rows
 
 
 def placed_like(param: Tensor, tensor: Tensor) -> Tensor:
@@ -17,31 +17,37 @@ def placed_like(param: Tensor, tensor: Tensor) -> Tensor:
     return tensor if placed.stride() == tensor.stride() and placed.device == tensor.device else placed.copy_(tensor)
 
 
+def _left_by(launch: Callable[[Batch], bool], *columns: Iterable[Tensor]) -> list[Row]:
+    """Launches a kernel on the rows that it can serve, and gives the others."""
+    batches, rest = group_rows(rows := list(zip(*columns, strict=True)))
+    return [rows[at] for at in (*rest, *(at for batch in batches if not launch(batch) for at in batch.members))]
+
+
 def total_norm(tensors: Iterable[Tensor], divisor: Tensor | None, device: torch.device) -> Tensor:
-    """The fp32 L2 norm of `tensors / divisor`. It is finite only if every element is, so it is the overflow check."""
-    rows = list(zip(tensors))
-    batches, rest = group_rows(rows)
-    counts = [batch.chunks().size(0) for batch in batches]
-    squares = torch.empty(sum(counts) + len(rest), dtype=torch.float32, device=device)
-    *parts, last = squares.split_with_sizes([*counts, len(rest)])
-    for batch, part in zip(batches, parts, strict=True):
-        batch.launch("sum_squares", *batch.tables(), part, divisor)
-    if rest:
-        norms = torch.stack([_norm(*rows[number]) for number in rest])
-        torch.square(norms if divisor is None else norms / divisor, out=last)
-    return squares.sum().sqrt()
+    """The fp32 L2 norm of `tensors / divisor`. It is NaN if any element is not finite, so it is the overflow check."""
+    squares = []
+
+    def launch(batch: Batch) -> bool:
+        sums = torch.empty(batch.chunks().size(0), dtype=torch.float32, device=device)
+        if done := batch.launch("sum_squares", *batch.tables(), sums, divisor):
+            squares.append(sums)
+        return done
+
+    if rest := _left_by(launch, tensors):
+        norms = torch.stack([_norm(tensor) for (tensor,) in rest])
+        squares.append((norms if divisor is None else norms / divisor).square())
+    return (squares[0] if len(squares) == 1 else torch.cat(squares or [torch.zeros(1, device=device)])).sum().sqrt()
 
 
 def _norm(tensor: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(tensor, dtype=torch.promote_types(tensor.dtype, torch.float32)).float()
+    norm = torch.linalg.vector_norm(tensor, dtype=torch.promote_types(tensor.dtype, torch.float32)).float()
+    return norm + (tensor * 0).sum().real.float()  # an infinite element makes it NaN
 
 
 def convert(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     """Copies between dtypes, unseen by autograd."""
-    batches, rest = group_rows(rows := list(zip(targets, sources, strict=True)))
-    for batch in batches:
-        batch.launch("convert", *batch.tables(), SOURCE=batch.dtypes[1])
-    for target, source in map(rows.__getitem__, rest):
+    rest = _left_by(lambda batch: batch.launch("convert", *batch.tables(), SOURCE=batch.dtypes[1]), targets, sources)
+    for target, source in rest:
         target.data.copy_(source.data)
 
 
@@ -51,19 +57,13 @@ def followed(master: Tensor, weight: Tensor) -> Tensor:
 
 
 def follow_weights(weights: Sequence[Tensor], masters: Sequence[Tensor]) -> None:
-    batches, rest = group_rows(rows := list(zip(weights, masters, strict=True)))
-    for batch in batches:
-        batch.launch("follow_weights", *batch.tables())
-    for weight, master in map(rows.__getitem__, rest):
+    for weight, master in _left_by(lambda batch: batch.launch("follow_weights", *batch.tables()), weights, masters):
         master.copy_(followed(master, weight))
 
 
-def keep_finite(tensors: Sequence[Tensor], backups: Sequence[Tensor], revert: Tensor) -> None:
-    """Takes non-finite elements, or all if `revert` is set, from the backups. Then refreshes the backups."""
-    batches, rest = group_rows(rows := list(zip(tensors, backups, strict=True)))
-    for batch in batches:
-        batch.launch("keep_finite", *batch.tables(), revert)
-    for tensor, backup in map(rows.__getitem__, rest):
-        torch.where(tensor.isfinite() & (revert == 0), tensor, backup, out=backup)
+def keep_finite(tensors: Sequence[Tensor], backups: Sequence[Tensor]) -> None:
+    """Takes non-finite elements from the backups. Then refreshes the backups."""
+    for tensor, backup in _left_by(lambda batch: batch.launch("keep_finite", *batch.tables()), tensors, backups):
+        torch.where(tensor.isfinite(), tensor, backup, out=backup)
         # Through .data, so that a retained autograd graph does not see a change.
         tensor.data.copy_(backup)

@@ -50,13 +50,14 @@ class UpdateRule:
         self.module, self.counters, self.scaler, self.device = module, counters, counters.scaler, counters.device
         self._optimizers, self._steppers = optimizers, dict[Optimizer, Stepper]()
         self._sparse = any(getattr(part, "sparse", False) is True for part in module.modules())
-        self._gradients = Gradients(module, optimizers, counters, is_narrow)
+        self.gradients = Gradients(module, optimizers, counters, is_narrow)
         self.statistics = RunningStatistics(module)
         self._loss = counters.zero()
         self._measured: set[Optimizer] = set()
+        self._clamped: set[Optimizer] = set()
         self._limits: dict[Optimizer, float] = {}
         self._launch: Launcher = _launch_eagerly
-        self._updating, self._stepping = True, False
+        self._updating, self.stepping = True, False
         self._epilogues: list[Callable[[Tensor], None]] = []
 
     def stepper(self, optimizer: Optimizer) -> Stepper:
@@ -98,29 +99,29 @@ class UpdateRule:
             self._epilogues.remove(epilogue)
 
     def backward(self, loss: Tensor, run: Callable[[Tensor], object], watched: bool = True) -> None:
-        """Has `run` backpropagate the scaled loss. A loss that is not finite leaves no trace in running statistics."""
+        """Has `run` backpropagate the scaled loss. Running statistics that it spoilt go back to what they were."""
         self._measured.clear()
         self._limits.clear()
-        self._gradients.prepare()
+        self._clamped.clear()
+        self.gradients.prepare()
         run(self.scaler.scaled(loss))
         if watched:
-            self._gradients.reveal()
+            self.gradients.reveal()
         with torch.no_grad():
             self._loss.copy_(loss if loss.ndim == 0 else loss.sum())
             addresses = self.statistics.addresses()
             self._launch("loss check", lambda: addresses, self._check_loss)
 
     def _check_loss(self) -> None:
-        bad = not_finite(self._loss)
-        self.counters.count_loss(bad)
-        self.statistics.settle(bad)
+        self.counters.count_loss(not_finite(self._loss))
+        self.statistics.settle()
 
     @torch.no_grad()
     def clip_by_norm(self, optimizer: Optimizer, limit: float) -> None:
-        if self._gradients.raw and self.stepper(optimizer).route == "one pass":
+        if self.gradients.raw and self.stepper(optimizer).route == "one pass":
             self._limits[optimizer] = min(limit, self._limits.get(optimizer, limit))
             return
-        self._gradients.reveal()
+        self.gradients.reveal()
         gradients, again = gradients_of(parameters_of(optimizer)), optimizer in self._measured
         norm = total_norm(gradients, None, self.device) if again else self._measure(optimizer)
         if self.device.type == "cpu":  # to the last bit as stock Lightning does
@@ -130,9 +131,11 @@ class UpdateRule:
 
     @torch.no_grad()
     def clip_by_value(self, optimizer: Optimizer, limit: float) -> None:
-        self._gradients.reveal()
+        self.gradients.reveal()
         self._measure(optimizer)
         nn.utils.clip_grad_value_(parameters_of(optimizer), limit)
+        if self.scaler.scale is None:  # under a loss scale, an infinity says nothing about the true value
+            self._clamped.add(optimizer)
 
     @torch.no_grad()
     def step(
@@ -147,18 +150,18 @@ class UpdateRule:
         stepper = self.stepper(optimizer)
         route = stepper.route
         if route != "one pass":
-            self._gradients.reveal()
+            self.gradients.reveal()
         limit = self._limits.pop(optimizer, None)
         update = partial(self._update, stepper, route, limit, write_back, copies or {}, arguments)
         if route == "one pass":
-            state = (self._gradients.raw, optimizer in self._measured, self.key())
+            state = (self.gradients.raw, optimizer in self._measured, optimizer in self._clamped, self.key())
             self._launch("update", partial(self._key, stepper, (*state, limit, write_back, bool(copies))), update)
             count_as_stepped(optimizer)
             torch.autograd.graph.increment_version(parameters_of(optimizer))
         else:
             update()
         self._measured.discard(optimizer)
-        self._gradients.raw = False
+        self.gradients.raw = False
 
     def key(self) -> Hashable:
         """What a graph of an update freezes of the rule itself."""
@@ -180,10 +183,12 @@ class UpdateRule:
     ) -> None:
         optimizer = stepper.optimizer
         overflow = self._overflow(optimizer)
-        divisor = self.scaler.scale if self._gradients.raw else None
+        divisor = self.scaler.scale if self.gradients.raw else None
         if limit is not None:
             factor = _clip_factor(self.counters.norms[optimizer], limit)
             divisor = factor.reciprocal() if divisor is None else divisor / factor
+        if write_back and route == "one pass":
+            self.gradients.note_divisor(divisor)
         with self._own_step():
             if not self._updating:
                 count_as_stepped(optimizer)
@@ -202,7 +207,7 @@ class UpdateRule:
         def checked() -> Any:
             loss = closure()
             with torch.no_grad():
-                self._gradients.reveal()
+                self.gradients.reveal()
                 overflows.append(self._overflow(optimizer))
             if not self._updating or (len(overflows) == 1 and overflows[0].item()):
                 raise _Overflow
@@ -222,7 +227,7 @@ class UpdateRule:
     @torch.no_grad()
     def before_raw_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         """A step hook, for an optimizer that the user's code steps directly. Without gradients, it does nothing."""
-        if not self._stepping:
+        if not self.stepping:
             overflow = self._overflow(optimizer)
             if not self._updating or overflow.item():
                 for param in parameters_of(optimizer):
@@ -234,39 +239,43 @@ class UpdateRule:
     def blank_overflows(self) -> None:
         """Zeroes gradients that overflowed, for code that may apply them without `step`. It waits for the device."""
         for optimizer in (*self._optimizers(), None):
-            if self._gradients.overflowed[optimizer].item():
-                zero_each(gradients_of(parameters_of(optimizer) if optimizer else self._gradients.unowned()))
+            if self.gradients.overflowed[optimizer].item():
+                zero_each(gradients_of(parameters_of(optimizer) if optimizer else self.gradients.unowned()))
 
     @contextmanager
     def _own_step(self) -> Iterator[None]:
-        previous, self._stepping = self._stepping, True
+        previous, self.stepping = self.stepping, True
         try:
             yield
         finally:
-            self._stepping = previous
+            self.stepping = previous
 
     def _measure(self, optimizer: Optimizer, final: bool = False) -> Tensor:
         """The true norm of the gradients, from before any clipping."""
         norm = self.counters.norms[optimizer]
         if optimizer not in self._measured:
-            divisor = self.scaler.scale if self._gradients.raw else None
+            divisor = self.scaler.scale if self.gradients.raw else None
             norm.copy_(total_norm(gradients_of(parameters_of(optimizer)), divisor, self.device))
         if not final:
             self._measured.add(optimizer)
         return norm
 
     def _overflow(self, optimizer: Optimizer) -> Tensor:
-        overflow = not_finite(self._measure(optimizer, final=True))
-        noted = not self._gradients.raw and self.scaler.scale is not None
-        return torch.maximum(overflow, self._gradients.overflowed[optimizer]) if noted else overflow
+        """1.0 if an element is not finite. Finite ones whose norm is beyond fp32 are stepped on, as in stock."""
+        norm = self._measure(optimizer, final=True)
+        if optimizer in self._clamped:
+            norm = total_norm(gradients_of(parameters_of(optimizer)), None, self.device)
+        overflow = norm.isnan().float()
+        noted = not self.gradients.raw and self.scaler.scale is not None
+        return torch.maximum(overflow, self.gradients.overflowed[optimizer]) if noted else overflow
 
     def _settle(self, optimizer: Optimizer, overflow: Tensor) -> None:
         self.counters.count_step(optimizer, overflow)
-        if self._gradients.raw or self.scaler.scale is None:
+        if self.gradients.raw or self.scaler.scale is None:
             self.scaler.adjust(overflow)
         else:
-            self.scaler.adjust(overflow, halved=self._gradients.overflowed[optimizer])
-            self._gradients.overflowed[optimizer].zero_()
+            self.scaler.adjust(overflow, halved=self.gradients.overflowed[optimizer])
+            self.gradients.overflowed[optimizer].zero_()
         for epilogue in self._epilogues if self._updating else ():
             epilogue(overflow)
 

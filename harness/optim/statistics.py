@@ -1,4 +1,4 @@
-"""Keeping a batch whose loss is not finite out of normalisation layers' running statistics."""
+"""Keeping infinities and NaNs out of normalisation layers' running statistics."""
 
 from torch import Tensor, nn
 
@@ -27,9 +27,9 @@ class RunningStatistics:
             self.back_up()
         return tuple(map(Tensor.data_ptr, (*tensors, *self._backups[:1])))
 
-    def settle(self, bad: Tensor) -> None:
-        """Goes back to the last good values if `bad` is set, and otherwise makes these the last good ones."""
-        keep_finite(self.tensors(), self._backups, bad)
+    def settle(self) -> None:
+        """Each element that is not finite goes back to its last good value."""
+        keep_finite(self.tensors(), self._backups)
 
 
 def _differs(tensor: Tensor, backup: Tensor) -> bool:

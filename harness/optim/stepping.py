@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from inspect import unwrap
 from itertools import chain, compress, repeat
 from operator import attrgetter, is_not
 from typing import Any, Literal
@@ -10,15 +11,21 @@ import torch
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
-from harness.internals.pytorch import count_as_stepped, step_hooks
+from harness.internals.pytorch import count_as_stepped, grad_of, step_hooks
 from harness.optim import stock
 from harness.optim.adam import FusedAdam
 from harness.optim.one_pass import Copies, OnePassOptimizer, parameters_of
-from harness.optim.tables import capturing
+from harness.optim.tables import capturing, has_kernels
 
 # Our kernel; torch's fused one, which also skips on the device; or the optimizer's own step, after a wait.
 Route = Literal["one pass", "fused", "host"]
-_DTYPE, _GRAD = attrgetter("dtype"), attrgetter("grad")
+_DTYPE = attrgetter("dtype")
+# torch's optimizers but LBFGS call a closure once, before anything else. So do ours.
+_USUAL_STEPS = {
+    unwrap(kind.step)
+    for kind in (OnePassOptimizer, *vars(torch.optim).values())
+    if isinstance(kind, type) and issubclass(kind, Optimizer) and kind is not LBFGS
+}
 
 
 class Stepper:
@@ -30,9 +37,7 @@ class Stepper:
 
     def __init__(self, optimizer: Optimizer, device: torch.device, sparse: bool, own_hook: Callable) -> None:
         self.optimizer, self.device, self.sparse, self._own_hook = optimizer, device, sparse, own_hook
-        # torch's optimizers but LBFGS call a closure once, before anything else. So do ours.
-        known = type(optimizer).step.__module__.startswith(("torch.optim.", "harness."))
-        self.calls_closure_first = known and not isinstance(optimizer, LBFGS)
+        self.calls_closure_first = unwrap(type(optimizer).step) in _USUAL_STEPS
         self._engine: OnePassOptimizer | None = None
         self._layout: list[Any] = []
         self._route: Route = "host"
@@ -44,7 +49,11 @@ class Stepper:
         """Asked on every step, since groups, state and hooks come and go."""
         optimizer = self.optimizer
         hooked = any(hook != self._own_hook for hook in step_hooks(optimizer))
-        layout = [hooked, *((id(group), len(group["params"])) for group in optimizer.param_groups)]
+        layout = [
+            hooked,
+            has_kernels(self.device),
+            *((id(group), len(group["params"])) for group in optimizer.param_groups),
+        ]
         if layout != self._layout:
             self._layout, self._route = layout, self._choose(hooked)
         return self._route
@@ -99,7 +108,7 @@ class Stepper:
     def addresses(self) -> Hashable:
         """Where everything that the step reads and writes now is."""
         params = self.parameters
-        grads = list(map(_GRAD, params))
+        grads = list(map(grad_of, params))
         present = tuple(map(is_not, grads, repeat(None)))
         grads = list(compress(grads, present))
         states = [each for each in chain(*map(dict.values, self.optimizer.state.values())) if each is not None]

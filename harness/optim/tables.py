@@ -2,18 +2,20 @@
 
 import math
 import os
+import shutil
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from importlib import import_module
-from importlib.util import find_spec
 from itertools import chain
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from harness.notices import notice
 
 BLOCK = 2048
 WARPS = 8
@@ -28,12 +30,56 @@ Row = Sequence[Tensor]
 _recent: OrderedDict[tuple, Tensor] = OrderedDict()
 # A graph reads its tables on every replay, so those are never dropped.
 _captured: dict[tuple, Tensor] = {}
+_failures: dict[torch.device, str | None] = {}
+
+
+def has_kernels(device: torch.device) -> bool:
+    runnable = device.type == "cuda" or (device.type == "cpu" and _interpreted())
+    return runnable and not why_no_kernels(device)
 
 
 @cache
-def has_kernels(device: torch.device) -> bool:
-    runnable = device.type == "cuda" or (device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1")
-    return runnable and find_spec("triton") is not None
+def _interpreted() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def why_no_kernels(device: torch.device) -> str | None:
+    """A notice, if Triton cannot run there. The first call tries a kernel, and compiles it before any capture does."""
+    if device not in _failures:
+        _failures[device] = None
+        try:
+            kernels()
+            if device.type == "cuda":
+                # With a warm cache the first kernel would run, and a later one fail.
+                if not any(map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang", "cl"])):
+                    raise RuntimeError("there is no C compiler on the path")
+                _written_by_kernel((2**32,), device)
+        except Exception as error:  # Triton's compilers and its driver share no narrower class
+            _give_up(device, error)
+    return _failures[device]
+
+
+def _give_up(device: torch.device, error: Exception) -> None:
+    cause = str(error).strip().partition("\n")[0][:160].rstrip(".") or type(error).__name__
+    _failures[device] = f"Triton cannot run here ({cause}), so torch's own kernels are used, which may be slower."
+
+
+def launch(kernel: str, programs: int, device: torch.device, *arguments: object, **constants: object) -> bool:
+    """False if Triton has failed, now or before, and so nothing ran."""
+    if why_no_kernels(device):
+        return False
+    try:
+        with on_device(device):
+            getattr(kernels(), kernel)[(programs,)](*arguments, **constants)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        if capturing(device):
+            raise RuntimeError(error) from error
+        _give_up(device, error)
+        notice(why_no_kernels(device))
+        return False
+    return True
 
 
 @cache
@@ -85,11 +131,10 @@ class Batch:
     def chunks(self) -> Tensor:
         return _chunk_table(self.sizes, self.device)
 
-    def launch(self, kernel: str, *arguments: object, **constants: object) -> None:
+    def launch(self, kernel: str, *arguments: object, **constants: object) -> bool:
         chunks, aligned = self.chunks(), math.gcd(*chain(*self.addresses)) % 16 == 0
         constants |= {"DTYPE": self.dtypes[0], "ALIGNED": aligned, "BLOCK": BLOCK, "num_warps": WARPS}
-        with on_device(self.device):
-            getattr(kernels(), kernel)[(chunks.size(0),)](chunks, *arguments, **constants)
+        return launch(kernel, chunks.size(0), self.device, chunks, *arguments, **constants)
 
 
 def on_device(device: torch.device) -> AbstractContextManager:
@@ -113,8 +158,6 @@ def _chunk_table(sizes: tuple[int, ...], device: torch.device) -> Tensor:
         return table
     if capturing(device):
         raise RuntimeError("Run one step eagerly before capturing it in a CUDA graph.")
-    if device.type == "cuda":
-        _written_by_kernel((2**32,), device)  # compiles it now, rather than during a capture
     return _remember(key, torch.cat(list(_chunk_rows(sizes))), device)
 
 
