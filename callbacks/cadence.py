@@ -6,15 +6,12 @@ from typing import Any
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-
-def logged_step(trainer: Trainer) -> int:
-    """The step that Lightning files metrics under. It has no public name, and is not `global_step`."""
-    return trainer.fit_loop.epoch_loop._batches_that_stepped
+from harness.internals.trainer import accumulating, logged_step
 
 
 def logging_due(trainer: Trainer) -> bool:
     every = trainer.log_every_n_steps  # type: ignore[attr-defined]
-    return every > 0 and (logged_step(trainer) + 1) % every == 0 and not trainer.fit_loop._should_accumulate()
+    return every > 0 and (logged_step(trainer) + 1) % every == 0 and not accumulating(trainer)
 
 
 def log(trainer: Trainer, metrics: Mapping[str, float], finished: bool = False) -> None:

@@ -1,13 +1,12 @@
 """Reading and replacing the dispatcher's autocast rules."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from functools import cache, partial
 from typing import Any
 
 import torch
 
-from harness.internals.patching import Undo, replace_in_class, undo_all
+from harness.internals.patching import Undo, ignoring, undo_all, wrap_in_thread
 
 # Called with the operation, which it may call without autocast getting in the way again, and its arguments.
 Rule = Callable[..., Any]
@@ -35,7 +34,7 @@ def set_rules(device_type: str, rules: Mapping[str, Rule | None]) -> Undo:
         with torch._C._ExcludeDispatchKeyGuard(keys):
             return rule(operation, *args, **kwargs)
 
-    with warnings.catch_warnings(action="ignore"):  # that a kernel is being replaced
+    with ignoring("(?s).*Overriding a previously registered kernel"):
         for name in rules.keys() & _operations():
             packet, _, overload = name.partition(".")
             operation, rule = getattr(getattr(torch.ops.aten, packet), overload or "default"), rules[name]
@@ -46,12 +45,12 @@ def set_rules(device_type: str, rules: Mapping[str, Rule | None]) -> Undo:
 
 def take_cuda_for_cpu() -> Undo:
     """Has `torch.autocast("cuda", ...)` in a user's code govern the CPU, decorators made earlier included."""
-    build, enter, earlier = torch.autocast.__init__, torch.autocast.__enter__, list[Any]()
+    earlier = list[Any]()
 
-    def build_for_cpu(self: Any, device_type: str, *args: Any, **kwargs: Any) -> None:
+    def build_for_cpu(build: Callable[..., None], self: Any, device_type: str, *args: Any, **kwargs: Any) -> None:
         build(self, "cpu" if device_type == "cuda" else device_type, *args, **kwargs)
 
-    def enter_on_cpu(self: Any) -> Any:
+    def enter_on_cpu(enter: Callable[..., Any], self: Any) -> Any:
         if self.device == "cuda":
             self.device = "cpu"
             earlier.append(self)
@@ -62,7 +61,7 @@ def take_cuda_for_cpu() -> Undo:
             context.device = "cuda"
 
     return undo_all(
-        replace_in_class(torch.autocast, "__init__", build_for_cpu),
-        replace_in_class(torch.autocast, "__enter__", enter_on_cpu),
+        wrap_in_thread(torch.autocast, "__init__", build_for_cpu),
+        wrap_in_thread(torch.autocast, "__enter__", enter_on_cpu),
         give_back,
     )

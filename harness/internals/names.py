@@ -10,6 +10,9 @@ from harness.notices import notice
 # What is lost without each feature, and its names. A name starts at `torch`, or at an object that the caller gives.
 TABLE: dict[str, tuple[str, str]] = {
     "modes": ("the precision modes, the speed-ups and the health checks are off", ""),
+    "loop": ("Lightning's loop keeps its own waits and overhead", ""),
+    "ddp": ("DDP keeps its own overhead", ""),
+    "replay": ("nothing is replayed", ""),
 }
 
 

@@ -1,20 +1,27 @@
-"""Private names used to trim the Trainer's own work and waits per batch, which is what limits a replayed model."""
+"""Overrides that trim Lightning's and DDP's own work and waits per batch, which is what limits a replayed model.
 
-from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
-from functools import cache
-from typing import Any
+The mixins only speed up what their bases do, and stay on a Trainer's own objects for good.
+"""
+
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.profilers import PassThroughProfiler
-from lightning.pytorch.trainer.connectors.logger_connector import _LoggerConnector, result
-from torch import Tensor
+from lightning.pytorch.strategies import DDPStrategy
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
-from harness.internals.patching import Undo, override, replace_in_class, undo_all, wrap
+from harness.internals.patching import Undo, mix_in, override, undo_all
+from harness.internals.pytorch import copy_each
 
-_TO_TENSOR = "_LightningModule__to_tensor"
+if TYPE_CHECKING:
+    _Base = Any
+else:
+    _Base = object
 _BATCH_HOOKS = (
     "on_train_batch_start on_train_batch_end on_before_zero_grad on_before_backward on_after_backward "
     "on_before_optimizer_step"
@@ -31,36 +38,60 @@ class QuickHookNames:
             super().__setattr__(name, value)
 
 
-def trim_loop(trainer: Trainer, own_callbacks: Iterable[Callback]) -> Undo:
-    """Drops work that has no effect."""
+class _QuickEpochLoop(_Base):
+    takes_index: bool | None = None
+
+    def _build_kwargs(self, kwargs: Any, batch: Any, batch_idx: int) -> dict[str, Any]:
+        """Lightning inspects training_step's signature for every batch."""
+        if self.takes_index is None or not batch_idx:
+            self.takes_index = "batch_idx" in super()._build_kwargs(OrderedDict(), None, 0)
+        return {"batch": batch, "batch_idx": batch_idx} if self.takes_index else {"batch": batch}
+
+    def _broadcast_sigterm_tensor(self) -> None:
+        """Lightning's own check reads a tensor from the GPU before every batch."""
+        (self.trainer.strategy.no_waits.check_for_sigterm or super()._broadcast_sigterm_tensor)()
+
+
+class _ResultsOnDevice(_Base):
+    def metrics(self, on_step: bool) -> Any:
+        """Lightning turns training's `prog_bar` values into numbers after every batch. Here they stay tensors."""
+        shown = [each for _, each in self.valid_items() if each.meta.prog_bar] if on_step else []
+        for each in shown:
+            each.meta.prog_bar = False
+        try:
+            metrics = super().metrics(on_step)
+        finally:
+            for each in shown:
+                each.meta.prog_bar = True
+        names = (self._forked_name(each, on_step)[1] for each in shown if each.meta.on_step)
+        metrics["pbar"] |= {name: metrics["callback"][name] for name in names if name in metrics["callback"]}
+        return metrics
+
+
+class _BarReadLate(_Base):
+    @property
+    def progress_bar_metrics(self) -> dict[str, Any]:
+        values = super().progress_bar_metrics
+        return self.trainer.strategy.no_waits.read_for_bar(values)
+
+
+def trim_loop(trainer: Trainer) -> None:
+    mix_in(trainer.fit_loop.epoch_loop, _QuickEpochLoop)
+    mix_in(trainer.fit_loop.epoch_loop._results, _ResultsOnDevice)
+    mix_in(trainer._logger_connector, _BarReadLate)
+
+
+def skip_empty_calls(trainer: Trainer, own_callbacks: Iterable[Callback]) -> Undo:
     undos = [
         override(callback, hook, None)  # Lightning passes over what is not callable
         for callback in own_callbacks
         for hook in _BATCH_HOOKS.split()
-        if getattr(type(callback), hook) is getattr(Callback, hook)
+        if getattr(type(callback), hook) is getattr(Callback, hook) and hook not in vars(callback)
     ]
     profiler, nothing = trainer.profiler, nullcontext()  # type: ignore[attr-defined]
     if type(profiler) is PassThroughProfiler:
         undos.append(override(profiler, "profile", lambda action_name: nothing))
-
-    loop = trainer.fit_loop.epoch_loop
-
-    @cache
-    def takes_index() -> bool:  # Lightning inspects training_step's signature for every batch
-        return "batch_idx" in type(loop)._build_kwargs(loop, OrderedDict(), None, 0)
-
-    def build_kwargs(kwargs: Any, batch: Any, batch_idx: int) -> dict[str, Any]:
-        return {"batch": batch, "batch_idx": batch_idx} if takes_index() else {"batch": batch}
-
-    move = result._ResultMetric.to
-
-    def move_if_elsewhere(metric: Any, *args: Any, **kwargs: Any) -> Any:  # `self.log` asks on every call
-        states = [each for each in vars(metric).values() if isinstance(each, Tensor)]
-        there = metric.is_tensor and not kwargs and all((each.device,) == args for each in states)
-        return metric if there else move(metric, *args, **kwargs)
-
-    undos.append(replace_in_class(result._ResultMetric, "to", move_if_elsewhere))
-    return undo_all(*undos, override(loop, "_build_kwargs", build_kwargs))
+    return undo_all(*undos)
 
 
 def skip_batch_transfer(trainer: Trainer) -> Undo:
@@ -76,48 +107,64 @@ def skip_batch_transfer(trainer: Trainer) -> Undo:
     )
 
 
-def read_bar_metrics_by(trainer: Trainer, read: Callable[[dict[str, Any]], dict[str, Any]]) -> Undo:
-    """Lightning turns training's `prog_bar` values into numbers after every batch. This leaves that to `read`."""
-    connector = trainer._logger_connector
+class QuickLog:
+    """Stands in for `self.log` in a step. A training step's call that Lightning has checked once only adds its value.
 
-    def as_tensors(metrics: Callable[[bool], Any], on_step: bool) -> Any:
-        if not on_step:
-            return metrics(on_step)
-        undo = override(result, "convert_tensors_to_scalars", lambda value: value)
-        try:
-            return metrics(on_step)
-        finally:
-            undo()
+    A Python number is made on the device, since a copy from the host would wait.
+    """
 
-    def read_now() -> None:
-        connector._progress_bar_metrics = read(connector._progress_bar_metrics)
+    def __init__(self, module: LightningModule) -> None:
+        self.module, self._checked = module, dict[str, tuple]()
 
-    stock = _LoggerConnector.progress_bar_metrics.fget  # type: ignore[attr-defined]
-    reading = property(lambda self: read(stock(self)) if self is connector else stock(self))
-    return undo_all(
-        read_now,
-        wrap(trainer.fit_loop.epoch_loop._results, "metrics", as_tensors),
-        replace_in_class(_LoggerConnector, "progress_bar_metrics", reading),
-    )
-
-
-@contextmanager
-def numbers_logged_on_device(module: LightningModule) -> Iterator[None]:
-    """`self.log` copies a Python number from the host, which waits. A kernel's argument does not."""
-
-    def to_tensor(value: Any, name: str) -> Tensor:
+    def __call__(self, log: Callable[..., None], name: str, value: Any, *args: Any, **named: Any) -> None:
+        module = self.module
         if isinstance(value, int | float):
-            return torch.full((), value, dtype=result._get_default_dtype(), device=module.device)
-        return getattr(LightningModule, _TO_TENSOR)(module, value, name)
+            dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
+            value = torch.full((), value, dtype=dtype, device=module.device)
+        connector, results = module.trainer._logger_connector, module.trainer.fit_loop.epoch_loop._results
+        # An epoch's first batch resets the sums.
+        usual = module._current_fx_name == "training_step" and connector._first_loop_iter is False
+        if not usual or type(value) is not Tensor or value.ndim or named.get("enable_graph"):
+            return log(name, value, *args, **named)
+        size, key = named.pop("batch_size", None), f"training_step.{name}"
+        call = (args, named, value.device, size is None)
+        if args[6:] or self._checked.get(name) != call or key not in results or module.trainer.barebones:
+            log(name, value, *args, **named, **({} if size is None else {"batch_size": size}))
+            self._checked[name] = call
+            return None
+        size = results._extract_batch_size(results[key], size, results[key].meta)
+        results.update_metrics(key, value.detach().clone(), size)
+        connector._current_fx = "training_step"
+        return None
 
-    undo = override(module, _TO_TENSOR, to_tensor)
-    try:
-        yield
-    finally:
-        undo()
+
+class _QuickDDP(DistributedDataParallel):
+    def _distributed_broadcast_coalesced(
+        self, tensors: list[Tensor], buffer_size: int, authoritative_rank: int = 0
+    ) -> None:
+        """The same messages as DDP's own, copied back to the buffers in one launch for each dtype."""
+        if sum(tensor.nbytes for tensor in tensors) >= buffer_size:
+            super()._distributed_broadcast_coalesced(tensors, buffer_size, authoritative_rank)
+            return
+        groups = defaultdict(list)
+        for tensor in filter(Tensor.numel, tensors):
+            groups[tensor.device, tensor.dtype].append(tensor)
+        flats = list(map(torch._utils._flatten_dense_tensors, groups.values()))
+        super()._distributed_broadcast_coalesced(flats, buffer_size, authoritative_rank)
+        for group, flat in zip(groups.values(), flats, strict=True):
+            copy_each(group, torch._utils._unflatten_dense_tensors(flat, group))
 
 
-def check_for_sigterm_by(trainer: Trainer, check: Callable[[], None]) -> Undo:
-    """Lightning's own check reads a tensor from the GPU before every batch. One that was replaced stays so."""
-    loop, name = trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor"
-    return override(loop, name, vars(loop).get(name, check))
+class _WrapsInQuickDDP(_Base):
+    def _setup_model(self, model: nn.Module) -> DistributedDataParallel:
+        """Lightning wraps on a side stream, so every gradient would cross streams."""
+        # Gradients in the buckets save a copy and a launch for each parameter. A choice of the user's stands.
+        in_buckets = {"gradient_as_bucket_view": True} if self.root_device.type == "cuda" else {}
+        self.lends_gradients = bool(in_buckets.keys() - self._ddp_kwargs.keys())
+        return _QuickDDP(model, device_ids=self.determine_ddp_device_ids(), **in_buckets | self._ddp_kwargs)
+
+
+def trim_ddp(strategy: DDPStrategy) -> None:
+    """A subclass's own wrapping stands."""
+    if getattr(strategy._setup_model, "__func__", None) is DDPStrategy._setup_model:
+        mix_in(strategy, _WrapsInQuickDDP)

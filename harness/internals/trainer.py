@@ -1,55 +1,83 @@
 """Private names of Lightning's Trainer: the places where it has no public seam."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import torch
-from lightning.fabric.utilities.device_dtype_mixin import _DeviceDtypeModuleMixin
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.accelerators import cuda
 
-from harness.internals.patching import Undo, undo_all, wrap
+from harness.internals.patching import Undo, mix_in, undo_all, wrap
 
+if TYPE_CHECKING:
+    _Base = Any
+else:
+    _Base = object
 Step = Callable[[Any], dict[str, Any]]
 
 
-def intercept_step(trainer: Trainer, around: Callable[[Step, Any], dict[str, Any]]) -> Undo:
-    """Has `around(step, batch)` run in place of a batch's whole step: forward, backward, update and their hooks."""
+class _Intercepted(_Base):
+    """Either of Lightning's optimization loops."""
 
-    def wrapper(run: Callable[..., Any], *arguments: Any) -> dict[str, Any]:
+    def run(self, *arguments: Any) -> dict[str, Any]:
         *leading, kwargs = arguments
-        first = next(iter(kwargs))
-        return around(lambda batch: run(*leading, {**kwargs, first: batch}), kwargs[first])
+        first, run = next(iter(kwargs)), super().run
 
-    loop = trainer.fit_loop.epoch_loop
-    return undo_all(wrap(loop.automatic_optimization, "run", wrapper), wrap(loop.manual_optimization, "run", wrapper))
+        def step(batch: Any) -> dict[str, Any]:
+            return run(*leading, {**kwargs, first: batch})
+
+        for around in self.interceptors:
+            step = partial(around, step)
+        return step(kwargs[first])
+
+
+def _optimization_loops(trainer: Trainer) -> tuple[Any, Any]:
+    return trainer.fit_loop.epoch_loop.automatic_optimization, trainer.fit_loop.epoch_loop.manual_optimization
+
+
+def intercept_step(trainer: Trainer, around: Callable[[Step, Any], dict[str, Any]], inside: bool = False) -> Undo:
+    """Has `around(step, batch)` run in place of a batch's whole step: forward, backward, update and their hooks.
+
+    It surrounds those that came before it, unless it is to be `inside` them.
+    """
+    interceptors = vars(_optimization_loops(trainer)[0]).setdefault("interceptors", [])
+    for loop in _optimization_loops(trainer):
+        loop.interceptors = interceptors
+        mix_in(loop, _Intercepted)
+    interceptors.insert(0 if inside else len(interceptors), around)
+    return partial(interceptors.remove, around)
 
 
 def repeat_step(trainer: Trainer, batch: Any) -> None:
-    """Runs the current batch's step again, eagerly, without counting it."""
+    """Runs the current batch's step again, past any interceptor, without counting it."""
     loop = trainer.fit_loop.epoch_loop
     kwargs, before = loop._build_kwargs({}, batch, loop.batch_idx), trainer.global_step  # type: ignore[arg-type]
-    automatic, manual = loop.automatic_optimization, loop.manual_optimization
-    if trainer.lightning_module.automatic_optimization:
-        type(automatic).run(automatic, trainer.optimizers[0], loop.batch_idx, kwargs)
-    else:
-        type(manual).run(manual, kwargs)
-    count_steps(trainer, before - trainer.global_step)
+    automatic = trainer.lightning_module.automatic_optimization
+    chosen = _optimization_loops(trainer)[not automatic]
+    run = super(_Intercepted, chosen).run if isinstance(chosen, _Intercepted) else chosen.run
+    try:
+        run(*((trainer.optimizers[0], loop.batch_idx) if automatic else ()), kwargs)
+    finally:
+        count_steps(trainer, before - trainer.global_step)
 
 
 def count_steps(trainer: Trainer, count: int) -> None:
     """Advances `global_step`."""
-    loop = trainer.fit_loop.epoch_loop
+    automatic, manual = _optimization_loops(trainer)
     if trainer.lightning_module.automatic_optimization:
-        loop.automatic_optimization.optim_progress.optimizer.step.increment_by(count)
+        automatic.optim_progress.optimizer.step.increment_by(count)
     else:
-        loop.manual_optimization.optim_step_progress.increment_by(count)
+        manual.optim_step_progress.increment_by(count)
 
 
 def accumulating(trainer: Trainer) -> bool:
     """Whether the current batch only adds to the gradients."""
     return trainer.fit_loop._should_accumulate()
+
+
+def logged_step(trainer: Trainer) -> int:
+    """The step that Lightning files metrics under. It is not `global_step`."""
+    return trainer.fit_loop.epoch_loop._batches_that_stepped
 
 
 def logs_this_step(trainer: Trainer) -> bool:
@@ -77,20 +105,11 @@ def compiled_by_user(module: LightningModule) -> bool:
     return module._compiler_ctx is not None
 
 
-def own_precision(strategy: object) -> object | None:
-    """The precision plugin that a strategy was built with."""
-    return getattr(strategy, "_precision_plugin", None)
-
-
 def declare_dtype(module: torch.nn.Module, dtype: torch.dtype) -> None:
     """Sets what `self.dtype` says."""
     for part in module.modules():
-        if isinstance(part, _DeviceDtypeModuleMixin):
+        if isinstance(part, LightningModule):
             part._dtype = dtype
-
-
-def current_hook(module: LightningModule) -> str | None:
-    return module._current_fx_name
 
 
 def call_in_hook(module: LightningModule, hook: str | None, function: Callable[[], object]) -> None:
@@ -125,18 +144,3 @@ def keep_trainer_duties(trainer: Trainer) -> Undo:
         wrap(trainer._logger_connector, "update_train_step_metrics", as_automatic),
         wrap(trainer.precision_plugin, "_clip_gradients", as_automatic),
     )
-
-
-@contextmanager
-def tolerating_new_tf32_switch() -> Iterator[None]:
-    """Lightning's hint about TF32 reads the older switch, which raises once a user's file has set the newer."""
-
-    def hint(check: Callable[..., None], device: torch.device) -> None:
-        with suppress(RuntimeError):
-            check(device)
-
-    undo = wrap(cuda, "_check_cuda_matmul_precision", hint)
-    try:
-        yield
-    finally:
-        undo()

@@ -55,10 +55,10 @@ class ManualModule(LightningModule):
             return []
         # Until training begins, Lightning and its callbacks would refuse a manual module's clipping and accumulation.
         self.automatic_optimization = True
-        return [_SwitchToManual()]
+        return [SwitchToManual()]
 
 
-class _SwitchToManual(Callback):
+class SwitchToManual(Callback):
     def __init__(self) -> None:
         self._undo = ExitStack()
 

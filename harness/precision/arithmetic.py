@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torchmetrics import Metric
 
-from harness.internals.patching import wrap
+from harness.internals.patching import set_shared, wrap
 from harness.internals.trainer import declare_dtype
 from harness.optim.casting import cast_module, find_kept, run_in_fp32
 from harness.precision.autocast import apply_rules
@@ -46,8 +46,8 @@ class Arithmetic:
                     for method in ("update", "compute"):
                         undo.callback(wrap(metric, method, torch.compiler.disable(self._run_metric)))
                 # The inference shortcut of torch's transformer layers ignores CPU autocast and our wrappers.
-                undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
-                torch.backends.mha.set_fastpath_enabled(False)
+                mha = torch.backends.mha
+                undo.callback(set_shared(mha, mha.get_fastpath_enabled, mha.set_fastpath_enabled, False))
             yield
 
     def _run_metric(self, *args: object, **kwargs: object) -> object:
@@ -92,9 +92,8 @@ class Arithmetic:
 
 @contextmanager
 def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
-    previous = torch.get_default_dtype()
-    torch.set_default_dtype(dtype)
+    undo = set_shared("default dtype", torch.get_default_dtype, torch.set_default_dtype, dtype)
     try:
         yield
     finally:
-        torch.set_default_dtype(previous)
+        undo()

@@ -1,6 +1,5 @@
 """Half precision on a CPU, most of which have no fast fp16 or bf16 kernels."""
 
-import re
 from typing import Any
 
 import torch
@@ -10,7 +9,6 @@ from harness.internals.pytorch import TorchDispatchMode, is_mutating
 from harness.optim.casting import cast_floats, widen
 
 _HALVES = {torch.float16, torch.bfloat16}
-_MISSING = re.compile("not implemented for '(Half|BFloat16)'")
 # Under inference mode the composite operations, such as conv2d and linear, arrive whole.
 _NAMES = (
     "convolution convolution_backward conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d "
@@ -31,8 +29,8 @@ class EmulatedHalf(TorchDispatchMode):
             return _in_fp32(func, args, kwargs)
         try:
             return func(*args, **kwargs)
-        except RuntimeError as error:  # a kernel that only a GPU has
-            if not _MISSING.search(str(error)) or not _half_of(args) or is_mutating(func):
+        except NotImplementedError:  # a kernel that only a GPU has
+            if not _half_of(args) or is_mutating(func):
                 raise
         return _in_fp32(func, args, kwargs)
 

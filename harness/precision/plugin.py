@@ -1,9 +1,10 @@
 """A Lightning Precision plugin that gives any module any mode, through the one update rule."""
 
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
@@ -20,14 +21,23 @@ from harness.optim.casting import cast_floats
 from harness.optim.counters import Counters
 from harness.optim.one_pass import OnePassOptimizer, parameters_of
 from harness.optim.rule import UpdateRule
+from harness.optim.tables import why_no_kernels
 from harness.optim.working_copies import WorkingCopies
 from harness.precision.arithmetic import Arithmetic
 from harness.precision.modes import LossScale, Mode
-from harness.precision.true_gradients import TrueGradientHooks
-from harness.step.code_names import uses_argument
-from harness.step.observers import Observers
+from harness.precision.true_gradients import ScalerView, TrueGradientHooks, hearing_reads
 
 Context = Callable[[], AbstractContextManager]
+
+
+class Observers(Protocol):
+    """Where the user's code runs: inside a step, where it may read or change gradients, and between steps."""
+
+    @property
+    def in_step(self) -> bool: ...
+
+    @property
+    def between_steps(self) -> bool: ...
 
 
 class ModePrecision(Precision):
@@ -37,21 +47,17 @@ class ModePrecision(Precision):
         mode: A row of the table of modes.
         loss_scale: None for the mode's default.
         keep_fp32: Names of submodules, parameters and buffers that stay in fp32.
-        prepare: Is given the module once that is fully built, and returns a context that lasts until teardown.
+        observe: Finds a Trainer's observers.
     """
 
     trainer: Trainer
     rule: UpdateRule
-    observers: Observers
+    observers: Any
 
     def __init__(
-        self,
-        mode: Mode,
-        loss_scale: LossScale,
-        keep_fp32: Sequence[str],
-        prepare: Callable[[LightningModule], AbstractContextManager],
+        self, mode: Mode, loss_scale: LossScale, keep_fp32: Sequence[str], observe: Callable[[Trainer], Observers]
     ) -> None:
-        self.mode, self.keep_fp32, self._prepare = mode, keep_fp32, prepare
+        self.mode, self.keep_fp32, self._observe = mode, keep_fp32, observe
         self.precision = mode.name if mode.half else f"{mode.name}-true"  # type: ignore[assignment]
         self.loss_scale = loss_scale or mode.default_scale
         self.weights_dtype: torch.dtype = getattr(torch, mode.weights)
@@ -59,7 +65,8 @@ class ModePrecision(Precision):
         self.device = torch.device("cpu")
         self.counters: Counters | None = None
         self.copies: WorkingCopies | None = None
-        self._autograd_adds = False
+        self.scaler: ScalerView | None = None
+        self.in_backward = self._autograd_adds = self._gradients_read = False
         self._arithmetic: Arithmetic | None = None
         self._hooks: TrueGradientHooks | None = None
         self._step_contexts: list[Context] = []
@@ -73,7 +80,6 @@ class ModePrecision(Precision):
         assert isinstance(module, LightningModule)
         self.trainer = module.trainer
         self.device = self.trainer.strategy.root_device
-        self._undo.enter_context(self._prepare(module))
         self._arithmetic = Arithmetic(self.mode, self.device.type)
         self._undo.enter_context(self._arithmetic.applied_to(module, self.keep_fp32))
         self.copies = WorkingCopies(self.compute_dtype) if self.mode.autocast else None
@@ -88,10 +94,12 @@ class ModePrecision(Precision):
             return model, optimizers, lr_schedulers
         self.counters = self.counters or Counters(self.loss_scale, self.device)
         self.counters.forget_optimizers()
+        if self.device.type == "cuda" and (reason := why_no_kernels(self.device)):
+            notice(reason)
         self.rule = UpdateRule(module, partial(getattr, trainer, "optimizers"), self.counters)
         self._undo.callback(self._release_optimizers)
         if self.rule.scaler.scale is not None:
-            self._hooks = TrueGradientHooks(self.rule.scaler.scale)
+            self.scaler, self._hooks = ScalerView(self.rule), TrueGradientHooks(self.rule.scaler.scale)
             self._undo.callback(self._hooks.install(module.parameters()))
         for optimizer in optimizers:
             self._refuse_unworkable(optimizer)
@@ -109,7 +117,7 @@ class ModePrecision(Precision):
             stepper.release()
 
     def look_for_observers(self) -> None:
-        self.observers, self._callbacks = Observers.of(self.trainer), list(self.trainer.callbacks)  # type: ignore[attr-defined]
+        self.observers, self._callbacks = self._observe(self.trainer), list(self.trainer.callbacks)  # type: ignore[attr-defined]
 
     def _refuse_unworkable(self, optimizer: Optimizer) -> None:
         if isinstance(optimizer, LBFGS) and self.loss_scale:
@@ -145,6 +153,28 @@ class ModePrecision(Precision):
                 stack.enter_context(context())
             yield
 
+    def autocast_context_manager(self) -> AbstractContextManager:
+        """As Lightning's MixedPrecision has."""
+        return torch.autocast(self.device.type, self.compute_dtype, self.mode.autocast, cache_enabled=False)
+
+    @contextmanager
+    def showing_true_gradients(self, lent: bool) -> Iterator[None]:
+        """Whoever reads a `.grad` meanwhile gets an ordinary one. One that is `lent` would be overwritten later."""
+        owned: dict[Tensor, Tensor] = {}
+
+        def before_read(param: Any) -> None:
+            self._gradients_read |= self.rule.gradients.show(param)
+            if lent and not self.rule.stepping and owned.get(param) is not param.grad:
+                owned[param] = param.grad = param.grad.clone()
+
+        params, self._gradients_read = list(self.trainer.lightning_module.parameters()), False
+        try:
+            with hearing_reads(params, before_read) if lent or self.mode.masters else nullcontext():
+                yield
+        finally:
+            for param in params:
+                self.rule.gradients.show(param)
+
     @property
     def gradients_watched(self) -> bool:
         """Whether anything will look at the gradients before the update has read them."""
@@ -152,7 +182,7 @@ class ModePrecision(Precision):
             self.look_for_observers()
         observers = self.observers
         midway = observers.between_steps and self.trainer.accumulate_grad_batches > 1
-        return observers.in_step or observers.read_gradients or midway
+        return observers.in_step or self._gradients_read or midway
 
     @property
     def gradients_may_stay_narrow(self) -> bool:
@@ -164,8 +194,12 @@ class ModePrecision(Precision):
         self, tensor: Tensor, model: LightningModule, optimizer: Any, *args: Any, **kwargs: Any
     ) -> None:
         def run(scaled: Tensor) -> None:
-            with self._hooks.scaled() if self._hooks else nullcontext():
-                model.backward(scaled, *args, **kwargs)
+            self.in_backward = True
+            try:
+                with self._hooks.scaled() if self._hooks else nullcontext():
+                    model.backward(scaled, *args, **kwargs)
+            finally:
+                self.in_backward = False
 
         if self.mode.masters and self.copies and self.copies.of:
             self._autograd_adds = reached_by_autograd(tensor, self.copies.of)
@@ -189,7 +223,7 @@ class ModePrecision(Precision):
             return losses[-1]
 
         unusual = not self.rule.stepper(optimizer).calls_closure_first
-        wants_closure = unusual and uses_argument(type(optimizer).step, "closure")
+        wants_closure = unusual and _takes_closure(optimizer)
         if wants_closure and closure is not do_nothing_closure:
             with arithmetic.outside_forward():
                 self.rule.step_with_closure(optimizer, evaluate, **kwargs)
@@ -217,6 +251,11 @@ class ModePrecision(Precision):
     def teardown(self) -> None:
         self._undo.close()
         self._arithmetic = self._hooks = self.copies = None
+
+
+def _takes_closure(optimizer: Optimizer) -> bool:
+    parameters = inspect.signature(type(optimizer).step).parameters
+    return "closure" in parameters or any(each.kind is each.VAR_KEYWORD for each in parameters.values())
 
 
 def _unwrapped(optimizer: Any) -> Optimizer:

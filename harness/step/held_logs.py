@@ -38,6 +38,11 @@ class HeldLogs:
             for undo in undos:
                 undo()
 
+    @property
+    def tags(self) -> set[str]:
+        """Of the calls of `log` that are held."""
+        return {args[0] for name, args, _ in self._calls if name == "log"}
+
     def repeat(self) -> None:
         self._make(self._calls)
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from lightning.pytorch import Callback, LightningModule, Trainer, callbacks
 
+from harness.callbacks import GpuMemory, StepTimer
 from harness.modules.classifier import Classifier
-from harness.modules.manual import ManualModule
-from harness.step.code_names import names_in
+from harness.modules.manual import ManualModule, SwitchToManual
 
 _IN_STEP = ("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step")
 _MODULES_IN_STEP = (
@@ -20,7 +20,7 @@ _PASSIVE = """
 DeviceStatsMonitor EarlyStopping LearningRateMonitor ModelCheckpoint ModelSummary OnExceptionCheckpoint
 RichModelSummary RichProgressBar TQDMProgressBar Timer
 """
-_PASSIVE_KINDS = {getattr(callbacks, name) for name in _PASSIVE.split()}
+_PASSIVE_KINDS = {getattr(callbacks, name) for name in _PASSIVE.split()} | {GpuMemory, StepTimer, SwitchToManual}
 _MARK = "harness_passive"
 
 
@@ -30,15 +30,17 @@ def mark_passive(callback: Callback) -> Callback:
     return callback
 
 
+def is_marked(callback: Callback) -> bool:
+    return getattr(callback, _MARK, type(callback) in (GpuMemory, StepTimer, SwitchToManual))
+
+
 def is_passive(callback: Callback) -> bool:
-    own = type(callback).__module__.startswith("harness.")
-    return getattr(callback, _MARK, own or type(callback) in _PASSIVE_KINDS)
+    return getattr(callback, _MARK, type(callback) in _PASSIVE_KINDS)
 
 
-def has_own_network(module: LightningModule) -> bool:
-    """Whether all of the step's Python is ours or torchvision's, and so does the same on every step."""
-    name = module.hparams.get("network") if type(module) is Classifier else None
-    return isinstance(name, str) and is_own_network(name)
+def has_fixed_python(module: LightningModule) -> bool:
+    """Whether all of the step's Python does the same on every step. The catalogue says so of a network."""
+    return type(module) is Classifier and module.fixed_python
 
 
 def is_own_network(name: str) -> bool:
@@ -51,44 +53,24 @@ class Observers:
     Attributes:
         in_step: A hook of the user's runs inside the step, where it may read or change gradients.
         between_steps: Code of the user's runs between steps, where it may change anything.
-        read_gradients: Some of the user's code names `.grad`.
-        tap_activations: Some of it asks for gradients with respect to activations.
-        monitor_training: A callback acts on a value that training steps log.
+        monitored: The tags that callbacks act on. A time limit counts as watching all, since any step may be the last.
     """
 
     in_step: bool
     between_steps: bool
-    read_gradients: bool
-    tap_activations: bool
-    monitor_training: bool
-
-    @property
-    def plain_backward(self) -> bool:
-        """Whether the only backward pass is Lightning's, with nothing that could ask autograd about the weights."""
-        return not (self.in_step or self.tap_activations)
+    monitored: frozenset[str] | None
 
     @classmethod
     def of(cls, trainer: Trainer) -> "Observers":
-        module = trainer.lightning_module
-        active = [each for each in trainer.callbacks if not is_passive(each)]  # type: ignore[attr-defined]
-        names = names_in(*active, *module.modules())
+        module, given = trainer.lightning_module, trainer.callbacks  # type: ignore[attr-defined]
         by_hand = not module.automatic_optimization and type(module).training_step is not ManualModule.training_step
-        hooked = _overrides(module, LightningModule, (*_IN_STEP, *_MODULES_IN_STEP)) or any(
-            _overrides(each, Callback, _IN_STEP)
-            for each in trainer.callbacks  # type: ignore[attr-defined]
-        )
+        hooked = _overrides(module, LightningModule, (*_IN_STEP, *_MODULES_IN_STEP))
+        timed = any(isinstance(each, callbacks.Timer) for each in given)
         return cls(
-            in_step=by_hand or hooked,
-            between_steps=bool(active) or not has_own_network(module),
-            read_gradients=any(name == "grad" or "grad_norm" in name for name in names),
-            tap_activations=bool(names & {"grad", "grad_fn", "register_hook", "retain_grad"}),
-            monitor_training=any(map(_monitors_training, trainer.callbacks)),  # type: ignore[attr-defined]
+            in_step=by_hand or hooked or any(_overrides(each, Callback, _IN_STEP) for each in given),
+            between_steps=not (has_fixed_python(module) and all(map(is_passive, given))),
+            monitored=None if timed else frozenset(str(getattr(each, "monitor", "")) for each in given),
         )
-
-
-def _monitors_training(callback: Callback) -> bool:
-    # Under a time limit any step may turn out to be the last, whose loss is logged.
-    return isinstance(callback, callbacks.Timer) or str(getattr(callback, "monitor", "")).startswith("train")
 
 
 def _overrides(owner: object, base: type, hooks: tuple[str, ...]) -> bool:

@@ -1,6 +1,5 @@
 """Chooses what is replayed or compiled in a call of the Trainer, and keeps an account of it."""
 
-import warnings
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,23 +13,23 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from harness.callbacks import GpuMemory, StepTimer
 from harness.data.batches.loader import ImageLoader
-from harness.errors import InputError, setting
+from harness.errors import InputError, require, setting
 from harness.graphs import recorder
 from harness.graphs.keyed_work import SteadyWork
 from harness.graphs.networks import Networks, holds_compiled
 from harness.graphs.obstacles import explain
 from harness.graphs.settings import Settings
-from harness.internals.ddp import keep_gradients_in_buckets, wrap_in_quick_ddp
+from harness.internals.names import available
 from harness.internals.overhead import skip_batch_transfer
+from harness.internals.patching import ignoring, set_attribute
 from harness.internals.trainer import Step, compiled_by_user, intercept_step
 from harness.modules.classifier import Classifier
 from harness.modules.manual import ManualModule
 from harness.notices import notice
 from harness.precision.plugin import ModePrecision
-from harness.scoped import Scoped
 from harness.step.account import Account
 from harness.step.held_logs import HeldLogs
-from harness.step.observers import Observers, has_own_network
+from harness.step.observers import has_fixed_python
 from harness.step.whole_step import WholeStep
 
 # With cuda_graph=True, the batches after which something must have been replayed.
@@ -39,7 +38,7 @@ _PATIENCE = 100
 _WORTH_TRACING = 100
 
 
-class Replay(Scoped):
+class Replay:
     """
     Args:
         cuda_graph: None replays whatever is safe to. True also stops if nothing is.
@@ -50,7 +49,6 @@ class Replay(Scoped):
     def __init__(
         self, precision: ModePrecision, cuda_graph: bool | None, compile: bool, choose_layout: bool, may_autotune: bool
     ) -> None:
-        super().__init__()
         self.precision, self.cuda_graph, self.compile = precision, cuda_graph, compile
         self.choose_layout, self.may_autotune = choose_layout, may_autotune
         self.account = Account()
@@ -59,24 +57,20 @@ class Replay(Scoped):
         self._whole: WholeStep | None = None
         self._autotuning = ExitStack()
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        strategy = trainer.strategy
-        if stage != "fit" or self.cuda_graph is False or not isinstance(strategy, DDPStrategy):
-            return
-        self.undo.callback(wrap_in_quick_ddp(strategy))
-        if strategy.root_device.type == "cuda":
-            self.undo.enter_context(warnings.catch_warnings())
-            warnings.filterwarnings("ignore", "Grad strides do not match")  # of 1×1 kernels, during the warm-up
-            if not Observers.of(trainer).read_gradients:
-                self.undo.callback(keep_gradients_in_buckets(strategy))
+    def begin(self, trainer: Trainer, undo: ExitStack) -> None:
+        """When any stage begins. The first sets up what lasts until `undo` is closed."""
+        if not self._installed:
+            undo.callback(vars(self).update, _installed=False, _networks=None, _whole=None, _settings=None, undo=None)
+            self._installed, self.undo = True, undo
+            self._install(trainer, trainer.lightning_module)
+        if self._whole:
+            self._whole.interrupt()
+            loader = trainer.train_dataloader
+            if trainer.training and isinstance(loader, ImageLoader) and loader.maker.in_place:
+                self._whole.owns_batches = True
+                undo.callback(skip_batch_transfer(trainer))
 
     def _install(self, trainer: Trainer, module: LightningModule) -> None:
-        if self._installed:
-            if self._whole:
-                self._whole.interrupt()
-            return
-        self._installed = True
-        self.undo.callback(vars(self).update, _installed=False, _networks=None, _whole=None, _settings=None)
         precision, device, fitting = self.precision, trainer.strategy.root_device, trainer.state.fn == "fit"
         self._trainer, self._batches = trainer, 0
         compiling = self.compile and fitting and not precision.emulated
@@ -88,31 +82,58 @@ class Replay(Scoped):
         graphs = recorder.recorder_for(device, lambda: weak._leave_out_of_timings()) if wanted else None
         if not graphs and not compiling:
             return
+        if not available("replay", trainer=trainer, module=module):
+            require(not (self.cuda_graph or compiling), "These libraries cannot replay or compile. Drop that option.")
+            return
         distributed = isinstance(trainer.strategy, DDPStrategy)
         self._settings = settings = Settings(
             device,
             graphs,
             compile=lambda: compiling and trainer.training,
-            channels_last=self.choose_layout and not has_own_network(module) and graphs is not None,
+            channels_last=self.choose_layout and not has_fixed_python(module) and graphs is not None,
             copies=precision.copies,
             narrow_gradients=lambda: fitting and not distributed and precision.gradients_may_stay_narrow,
             assign_gradients=not distributed,
-            plain_backward=lambda: fitting and not distributed and precision.observers.plain_backward,
-            taps_activations=precision.observers.tap_activations,
+            taps_activations=True,
             eager=bool(self.cuda_graph),
             before_warm_up=self._before_warm_up,
             on_trouble=self._on_trouble,
         )
         self.undo.callback(self._autotuning.close)
-        if graphs and fitting and has_own_network(module) and not distributed:
+        self.undo.enter_context(ignoring("Grad strides do not match"))  # DDP's, of 1×1 kernels during the warm-up
+        if graphs and fitting and has_fixed_python(module) and not distributed:
             self._replay_whole_steps(trainer, module, settings, compiling)
         if not compiled_by_user(module):
             self._replay_networks(module, settings, compiling)
+        if fitting:
+            self.undo.callback(intercept_step(trainer, self._step, inside=True))
         if graphs and fitting:
             # Waking autograd's own thread costs more than the few nodes that a replayed step leaves to it.
             self.undo.enter_context(torch.autograd.set_multithreading_enabled(False))
             self.undo.enter_context(precision.rule.launched_by(updates := SteadyWork(graphs)))
             self.undo.enter_context(self.account.following(updates))
+
+    def _step(self, step: Step, batch: Any) -> dict[str, Any]:
+        output = self._whole(step, batch) if self._whole else None
+        output = step(batch) if output is None else output
+        self._autotuning.close()
+        self._batches += 1
+        if self.cuda_graph and self._batches <= _PATIENCE and not self.account.replays_training():
+            self._insist()
+        if self._whole and self._trainer.is_last_batch:
+            self._whole.interrupt()
+        return output
+
+    def _insist(self) -> None:
+        gate = self._networks and self._networks.gate
+        hopeful = (gate and gate.hopeful) or (self._whole and self._whole.hopeful)
+        if not hopeful or self._batches == _PATIENCE:
+            raise InputError(
+                f"No part of this module can run as a CUDA graph: {self.account.first_obstacle()}. "
+                f"Change that, or pass {setting('cuda_graph', False)}."
+            )
+        if gate:
+            gate.hopeful = 0
 
     def _replay_whole_steps(
         self, trainer: Trainer, module: LightningModule, settings: Settings, compiling: bool
@@ -128,12 +149,6 @@ class Replay(Scoped):
         self.undo.callback(whole.release)
         self.undo.enter_context(self.account.following(whole))
 
-        def run(step: Step, batch: Any) -> dict[str, Any]:
-            output = whole(step, batch)
-            return step(batch) if output is None else output
-
-        self.undo.callback(intercept_step(trainer, run))
-
     def _replay_networks(self, module: LightningModule, settings: Settings, compiling: bool) -> None:
         names: list[str] = []
         self._logs = HeldLogs(module, while_tracing_only=True) if compiling else None
@@ -147,7 +162,6 @@ class Replay(Scoped):
             names = list(getattr(module, "compiled_methods", step))[:1] if compiling else []
             names += ["forward"] if is_overridden("forward", module) else []
         self._networks = self._own(Networks(module, names, settings))
-        self.undo.enter_context(self.precision.around_steps(self._replaying))
 
     def _own(self, networks: Networks) -> Networks:
         self.undo.callback(networks.close)
@@ -155,8 +169,9 @@ class Replay(Scoped):
         return networks
 
     @contextmanager
-    def _replaying(self) -> Iterator[None]:
-        training = self._trainer.training
+    def replaying(self) -> Iterator[None]:
+        """Around each training, validation, test and prediction step."""
+        training = self._networks is not None and self._trainer.training
         if self._networks is None or (self._whole and self._whole.running):
             yield
         elif self._logs and training:
@@ -188,8 +203,8 @@ class Replay(Scoped):
             and settings.compile()
             and not torch.backends.cudnn.benchmark
         ):
-            self._autotuning.callback(setattr, torch.backends.cudnn, "benchmark", False)
-            torch.backends.cudnn.benchmark = self.account.autotuned = True
+            self._autotuning.callback(set_attribute(torch.backends.cudnn, "benchmark", True))
+            self.account.autotuned = True
 
     def _on_trouble(self, part: str, error: BaseException) -> None:
         graphs = self._settings.recorder
@@ -207,40 +222,9 @@ class Replay(Scoped):
             obstacle = explain(error)
             self.account.hold_back(part, obstacle.reason, obstacle.source)
 
-    on_validation_start = on_test_start = on_predict_start = on_train_epoch_start = _install  # type: ignore[assignment]
-
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._install(trainer, pl_module)
-        loader = trainer.train_dataloader
-        if self._whole and isinstance(loader, ImageLoader) and loader.maker.in_place:
-            self._whole.owns_batches = True
-            self.undo.callback(skip_batch_transfer(trainer))
-
-    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
-        self._autotuning.close()
-        self._batches += 1
-        if self.cuda_graph and self._batches <= _PATIENCE and not self.account.replays_training():
-            gate = self._networks and self._networks.gate
-            hopeful = (gate and gate.hopeful) or (self._whole and self._whole.hopeful)
-            if not hopeful or self._batches == _PATIENCE:
-                raise InputError(
-                    f"No part of this module can run as a CUDA graph: {self.account.first_obstacle()}. "
-                    f"Change that, or pass {setting('cuda_graph', False)}."
-                )
-            if gate:
-                gate.hopeful = 0
-
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def say_what_is_missing(self) -> None:
         if self.compile and not self.precision.emulated and not self.account.used["compile"]:
             notice(f"Nothing was compiled: {self.account.first_obstacle()}.")
-        self.undo.close()
-
-    @property
-    def used(self) -> dict[str, bool]:
-        return self.account.used
-
-    def report(self) -> dict[str, Any]:
-        return self.account.report()
 
 
 def _evaluation_batches(trainer: Trainer) -> float:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -13,9 +13,8 @@ from torch import Tensor
 
 from harness.internals import overhead
 from harness.internals.patching import wrap
-from harness.precision.plugin import ModePrecision
 from harness.ranks import HostChannel
-from harness.scoped import Scoped
+from harness.step.observers import is_marked
 
 _REFRESH_S = 0.2
 
@@ -40,27 +39,29 @@ class LateNumbers:
         return {name: self._shown[name] if name in tensors else value for name, value in values.items()}
 
 
-class NoWaits(Scoped):
+class NoWaits:
     """`prog_bar=True` and logged Python numbers do not wait, and nor do several ranks' checks for SIGTERM."""
 
-    def __init__(self, precision: ModePrecision) -> None:
-        super().__init__()
-        self.precision = precision
+    def __init__(self, on: bool) -> None:
+        self.on = on
+        self.check_for_sigterm: Callable[[], None] | None = None
         self._late: LateNumbers | None = None
+        self._log: overhead.QuickLog | None = None
         self._drawing, self._drawn_at = False, 0.0
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.undo.close()
-        own = [each for each in trainer.callbacks if type(each).__module__.startswith("harness.")]  # type: ignore[attr-defined]
-        self.undo.callback(overhead.trim_loop(trainer, own))
-        if pl_module.device.type != "cuda":
+    def begin(self, trainer: Trainer, undo: ExitStack) -> None:
+        """When training begins."""
+        if not self.on:
+            return
+        module = trainer.lightning_module
+        undo.callback(vars(self).update, vars(self).copy())
+        undo.callback(overhead.skip_empty_calls(trainer, filter(is_marked, trainer.callbacks)))  # type: ignore[attr-defined]
+        self._log = overhead.QuickLog(module) if type(module).log is LightningModule.log else None
+        if module.device.type != "cuda":
             return
         self._late = LateNumbers()
-        self.undo.callback(setattr, self, "_late", None)
-        self.undo.callback(overhead.read_bar_metrics_by(trainer, self._read))
-        self.undo.enter_context(self.precision.around_steps(lambda: overhead.numbers_logged_on_device(pl_module)))
         if bar := trainer.progress_bar_callback:
-            self.undo.callback(wrap(bar, "on_train_batch_end", self._draw))
+            undo.callback(wrap(bar, "on_train_batch_end", self._draw))
         if trainer.world_size > 1:
             channel = HostChannel()
 
@@ -68,7 +69,17 @@ class NoWaits(Scoped):
                 if channel.maximum([trainer.received_sigterm and trainer.is_global_zero])[0]:
                     raise SIGTERMException
 
-            self.undo.callback(overhead.check_for_sigterm_by(trainer, check_for_sigterm))
+            self.check_for_sigterm = check_for_sigterm
+
+    @contextmanager
+    def logging(self) -> Iterator[None]:
+        """Around a step. A `log` that someone has put on the module itself gets every call as it was made."""
+        undo = wrap(self._log.module, "log", self._log) if self._log and "log" not in vars(self._log.module) else None
+        try:
+            yield
+        finally:
+            if undo:
+                undo()
 
     def _draw(self, draw: Callable[..., None], trainer: Trainer, *args: Any, **kwargs: Any) -> None:
         """Lightning's bars are drawn up to 100 times a second, which takes longer than a replayed step."""
@@ -77,19 +88,15 @@ class NoWaits(Scoped):
         last = trainer.is_last_batch or trainer.should_stop or trainer.global_step == trainer.max_steps
         if not stock or last or time.monotonic() - self._drawn_at > _REFRESH_S:
             self._drawn_at = time.monotonic()
-            with self._bar_drawing():
+            self._drawing = True
+            try:
                 draw(trainer, *args, **kwargs)
+            finally:
+                self._drawing = False
 
-    @contextmanager
-    def _bar_drawing(self) -> Iterator[None]:
-        self._drawing = True
-        try:
-            yield
-        finally:
-            self._drawing = False
-
-    def _read(self, values: dict[str, Any]) -> dict[str, Any]:
+    def read_for_bar(self, values: dict[str, Any]) -> dict[str, Any]:
         """Anything but the bar gets the current values."""
         if self._drawing and self._late:
             return self._late(values)
-        return {name: value.item() if isinstance(value, Tensor) else value for name, value in values.items()}
+        values.update({name: value.item() for name, value in values.items() if isinstance(value, Tensor)})
+        return values

@@ -16,10 +16,10 @@ from harness.internals.trainer import Step, count_steps, logs_this_step
 from harness.optim.casting import map_tensors
 from harness.precision.plugin import ModePrecision
 from harness.step.held_logs import HeldLogs
+from harness.user_code import file_of, is_in
 
 _MAX_SHAPES = 8
 _MAX_FRUITLESS_CHANGES = 8
-_KNOWN_LAYERS = ("torch.nn.modules.", "torchvision.", "harness.")
 
 
 @dataclass
@@ -126,7 +126,8 @@ class WholeStep:
         ]
 
     def _is_suitable(self) -> bool:
-        known = all(type(layer).__module__.startswith(_KNOWN_LAYERS) and not has_hooks(layer) for layer in self._layers)
+        # Someone may have put a layer of their own into the network.
+        known = all(is_in(file_of(type(each)), "torch", "torchvision") and not has_hooks(each) for each in self._layers)
         on_device = all(stepper.route != "host" for stepper in self.precision.rule.steppers)
         return known and on_device and not any(map(has_gradient_hooks, self.module.parameters()))
 
@@ -182,9 +183,9 @@ class WholeStep:
             param.grad = gradient
         self.replays, self._fruitless_changes = self.replays + 1, 0
         count_steps(trainer, graph.steps)
-        watched = self.precision.observers.between_steps
+        watched, monitored = self.precision.observers.between_steps, self.precision.observers.monitored
         last = trainer.is_last_batch or trainer.global_step == trainer.max_steps
-        if watched or last or logs_this_step(trainer) or self.precision.observers.monitor_training:
+        if watched or last or logs_this_step(trainer) or monitored is None or monitored & graph.logs.tags:
             graph.logs.repeat()
         return map_tensors(Tensor.clone, graph.output) if watched else graph.output
 

@@ -19,9 +19,9 @@ from harness.internals.pytorch import count_as_stepped
 from harness.internals.trainer import intercept_step, repeat_step
 from harness.modules.classifier import Classifier
 from harness.precision.plugin import ModePrecision
-from harness.precision.switches import tf32_in_use
 from harness.profiling.steps import Endless, endless, synchronized_clock
 from harness.run.run import Run
+from harness.step.hardware import tf32_in_use
 from harness.study.plan import Cell, Plan
 
 DEFAULT_SECONDS = 2.0

@@ -2,11 +2,16 @@
 
 import re
 
+import lightning as L
 import pytest
 import torch
+from torch import nn
+from torch.nn.functional import cross_entropy
+from torch.utils.data import DataLoader, TensorDataset
 
+import harness
 from harness.numerics.ranges import BF16, FP16, Range
-from tests.helpers import LAST, SUBJECTS, TINY, Spoil, build, cli, flat, run, summary, weights
+from tests.helpers import LAST, SUBJECTS, TINY, Spoil, build, cli, fitted, flat, run, summary, weights
 
 
 @pytest.mark.parametrize("precision", ["32", "16-mixed", "16-master", "bf16-true"])
@@ -55,9 +60,95 @@ def test_a_run_that_blows_up_by_itself_is_not_reported_as_finished():
     assert cli(f"fit --model {SUBJECTS}:Regression --lr 1e20 --trainer.max_steps 3") == 3
 
 
-def test_finite_gradients_with_an_infinite_norm_are_named_as_such(capsys):
-    assert cli(f"fit {TINY} --data.std 1e-22 --model.norm false --trainer.max_steps 20") == 3
-    assert "every gradient is finite, but their norm is beyond fp32" in capsys.readouterr().err
+class Scores(L.LightningModule):
+    """Three classes of 48 rows in batches of 4. The batches that `unlabelled` names have no targets."""
+
+    def __init__(self, unlabelled=(), mean=None):
+        super().__init__()
+        self.net = nn.Sequential(nn.Linear(5, 8, bias=False), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 3))
+        self.unlabelled, self.mean = unlabelled, mean
+
+    def scores(self, rows):
+        return self.net(rows)
+
+    def training_step(self, batch, batch_idx):
+        labels = batch[1].masked_fill(batch[2], -100)
+        if self.mean:  # 0 / 0 reaches the gradients too
+            return (cross_entropy(self.scores(batch[0]), batch[1], reduction="none") * ~batch[2]).sum() / (
+                ~batch[2]
+            ).sum()
+        return cross_entropy(self.scores(batch[0]), labels)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1, momentum=0.5)
+
+    def train_dataloader(self):
+        rows = torch.randn(48, 5, generator=torch.Generator().manual_seed(0))
+        hidden = torch.tensor([row // 4 in self.unlabelled for row in range(48)])
+        return DataLoader(TensorDataset(rows, rows[:, :3].argmax(1), hidden), 4)
+
+
+class Masked(Scores):
+    def __init__(self, trained):
+        super().__init__()
+        self.mask = nn.Parameter(torch.tensor([0, 0, 0, -torch.inf]), requires_grad=trained)
+        self.unset = nn.Parameter(torch.full([2], torch.nan), requires_grad=trained)
+
+    def scores(self, rows):
+        return nn.functional.pad(self.net(rows), (0, 1)) + self.mask
+
+
+class Steep(Scores):
+    def __init__(self, slope):
+        super().__init__()
+        self.slope = slope
+
+    def training_step(self, batch, batch_idx):
+        return super().training_step(batch, batch_idx) + self.net[3].bias[0] * self.slope * self.slope
+
+
+BY_VALUE = {"gradient_clip_val": 0.05, "gradient_clip_algorithm": "value"}
+HEALTHY = {
+    "frozen mask": (lambda: Masked(False), {}),
+    "trained mask": (lambda: Masked(True), {}),
+    "unlabelled batches": (lambda: Scores([2, 3, 4, 5, 10, 11]), {}),
+    "huge gradients, clipped by value": (lambda: Steep(1e14), BY_VALUE),
+    "infinite gradients, clipped by value": (lambda: Steep(1e30), BY_VALUE),
+    "huge gradients, clipped by norm": (lambda: Steep(1e14), {"gradient_clip_val": 1}),
+}
+
+
+@pytest.mark.parametrize("case", HEALTHY)
+def test_what_stock_lightning_trains_is_not_called_diverged(device, case):
+    module, options = HEALTHY[case]
+    options = options | {"max_epochs": 2, "enable_checkpointing": True}
+    ours, stock = (fitted(kind, module, device, **options) for kind in (harness.Trainer, L.Trainer))
+    torch.testing.assert_close(ours.state_dict(), stock.state_dict(), equal_nan=True)
+    assert ours.trainer.summary["skipped_steps"] == 0
+    assert torch.load(ours.trainer.checkpoint_callback.best_model_path)["global_step"] == 24
+
+
+@pytest.mark.parametrize("precision", ["32", "16-mixed"])
+def test_a_stretch_of_bad_batches_is_skipped_and_looking_into_it_leaves_no_trace(device, precision):
+    options = {"precision": precision, "max_epochs": 2, "log_every_n_steps": 1}
+    watched, unwatched = (
+        fitted(harness.Trainer, lambda: Scores([2, 3, 4, 5, 9, 10, 11], mean=True), device, health_checks=on, **options)
+        for on in (True, False)
+    )
+    assert watched.trainer.summary["skipped_steps"] == unwatched.trainer.summary["skipped_steps"] >= 14
+    torch.testing.assert_close(watched.state_dict(), unwatched.state_dict(), rtol=0, atol=0)
+
+
+def test_weights_that_blow_up_raise_a_public_error_unless_the_checks_are_off():
+    class BlowsUp(Scores):
+        def on_train_batch_start(self, batch, batch_idx):
+            if batch_idx == 10:
+                self.net[3].weight.data.fill_(3e38)
+
+    with pytest.raises(harness.Diverged, match="loss was infinite or NaN"):
+        fitted(harness.Trainer, BlowsUp, max_epochs=1)
+    summary = fitted(harness.Trainer, BlowsUp, max_epochs=1, health_checks=False).trainer.summary
+    assert (summary["status"], summary["steps"], summary["skipped_steps"]) == ("finished", 12, 2)
 
 
 def test_shares_agree_with_real_casts():

@@ -6,7 +6,7 @@ import torch
 from torch.nn.functional import mse_loss
 
 from harness.errors import InputError
-from harness.optim.scaler import LossScaler
+from harness.optim.counters import LossScaler
 from harness.precision.emulation import EmulatedHalf
 from harness.precision.modes import MODES, find_mode
 from tests import subjects
