@@ -11,8 +11,7 @@ from lightning.pytorch import Callback, LightningDataModule, LightningModule, Tr
 from lightning.pytorch.callbacks import WeightAveraging
 from torch import Tensor
 
-from harness.checkpoint.continuation import Continuation
-from harness.checkpoint.saving import Saver
+from harness.checkpoint.resuming import Continuation
 from harness.checkpoint.storage import TRAINING_WEIGHTS, CheckpointFiles
 from harness.cluster.signals import StopRequest
 from harness.config.settings import Settings
@@ -26,6 +25,7 @@ from harness.notices import notice
 from harness.ranks import gather
 from harness.run.folder import BEST_CHECKPOINT, LAST_CHECKPOINT
 from harness.run.resume import Origin
+from harness.run.saving import Saver
 from harness.tracking.logger import RunLogger
 
 

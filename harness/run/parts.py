@@ -18,7 +18,7 @@ from harness.run.changes import check_changes, has_work_left
 from harness.run.failures import explained
 from harness.run.fitting import Fitting
 from harness.run.resume import check_weights_fit, find_origin
-from harness.run.trainer_arguments import build_trainer, data_request, requeue_signal
+from harness.run.trainer_setup import build_trainer, data_request, requeue_signal
 from harness.step.observers import mark_passive
 from harness.tracking.logger import RunLogger
 from harness.trainer import as_list

@@ -17,8 +17,8 @@ import torch
 from lightning.pytorch.loggers import CSVLogger
 
 from harness import files
-from harness.checkpoint import saving
 from harness.errors import InputError
+from harness.run import saving
 from tests.helpers import LAST, RUN, SUBJECTS, TINY, build, cli, curve, flat, run, summary, weights
 from tests.run.processes import ended, in_new_process, wait_for
 from tests.run.subjects import OWN, At
