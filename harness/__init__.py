@@ -25,7 +25,7 @@ _HOMES = {
     "FusedAdam": "harness.optim.adam",
     "ManualModule": "harness.modules.manual",
     "MasterWeights": "harness.precision.master_weights",
-    "Trainer": "harness.trainer",
+    "Trainer": "harness.drop_in",
     "compare": "harness.study.api",
     "diagnose": "harness.diagnosis.examination",
 }

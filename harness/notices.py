@@ -1,8 +1,10 @@
 """Things the user should know that do not stop the run."""
 
 import logging
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 LOGGER = logging.getLogger("harness")
 notice = LOGGER.warning
@@ -11,15 +13,21 @@ notice = LOGGER.warning
 class _Collector(logging.Handler):
     def __init__(self, messages: list[str]) -> None:
         super().__init__(logging.WARNING)
-        self.messages = messages
+        self.messages, self.thread = messages, threading.get_ident()
+
+    def _takes(self, record: logging.LogRecord) -> bool:
+        """A thread that collects its own notices is running another fit."""
+        threads = {each.thread for each in LOGGER.handlers if isinstance(each, _Collector)}
+        return record.thread == self.thread or record.thread not in threads
 
     def emit(self, record: logging.LogRecord) -> None:
-        if record.getMessage() in self.messages:
+        if record.getMessage() in self.messages or not self._takes(record):
             return
         self.messages.append(record.getMessage())
-        # Python prints a warning only if no handler has it, and this one must not count.
-        handlers = [*LOGGER.handlers, *logging.root.handlers]
-        if logging.lastResort and handlers[0] is self and all(isinstance(each, _Collector) for each in handlers):
+        # Python prints a warning only if no handler has it, and these must not count.
+        handlers: list[Any] = [*LOGGER.handlers, *logging.root.handlers]
+        unheard = all(isinstance(each, _Collector) for each in handlers)
+        if logging.lastResort and unheard and next((each for each in handlers if each._takes(record)), None) is self:
             logging.lastResort.handle(record)
 
 

@@ -1,47 +1,71 @@
-"""`harness.Trainer`: typed arguments to plugins."""
+"""`harness.Trainer`: typed arguments to a Strategy, a precision plugin and callbacks.
 
-from collections.abc import Callable, Sequence
+An option is declared here alone. Its flag, config key, help and resume rule follow from the signature and docstring.
+"""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Sequence, ValuesView
+from datetime import timedelta
 from functools import wraps
-from typing import Any, ParamSpec, TypeVar
+from pathlib import Path
+from typing import Annotated, Any, Literal, ParamSpec, TypeVar, get_args
 
 import lightning.pytorch as pl
+from lightning.pytorch import Callback
+from lightning.pytorch.accelerators import Accelerator
+from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder
+from lightning.pytorch.loggers import Logger
+from lightning.pytorch.plugins import CheckpointIO, LayerSync, Precision, TorchCheckpointIO
+from lightning.pytorch.plugins.environments import ClusterEnvironment
+from lightning.pytorch.profilers import Profiler
+from lightning.pytorch.strategies import Strategy
 
 from harness import notices
 from harness.callbacks import GpuMemory, StepTimer, bottleneck
+from harness.checkpoint.resuming import Resuming
+from harness.checkpoint.storage import AtomicCheckpointIO
+from harness.cluster.evaluation import ExactEvaluation
 from harness.data.interface import is_streamed
+from harness.errors import require
+from harness.features.averaging import MovingAverage
 from harness.features.health import Health
+from harness.features.pitfalls import Pitfalls
 from harness.features.thawing import Thawing
+from harness.internals.connectors import defaults_from_environment, report_from_workers
 from harness.internals.patching import ignoring
+from harness.scoped import Scoped
 from harness.step.assembly import StepAssembly
 from harness.step.observers import mark_passive
+from harness.step.strategy import takes_modes
 from harness.tracking.record import SUMMARY_FORMAT, Record, machine
 
-_TIMERS = (StepTimer, GpuMemory)
 Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
+T = TypeVar("T")
+# A run's stored value of such an option does not apply when the run is evaluated or exported.
+TrainingOnly = Annotated[T, "training only"]
+Plugin = Precision | ClusterEnvironment | CheckpointIO | LayerSync
+_TIMERS = (StepTimer, GpuMemory)
 
 
 def as_list(given: Any) -> list[Any]:
-    return (
-        [] if given is None or isinstance(given, bool) else list(given) if isinstance(given, list | tuple) else [given]
-    )
+    """Hydra's lists are sequences of another kind."""
+    if isinstance(given, Sequence | Iterator | ValuesView | set) and not isinstance(given, str):
+        return list(given)
+    return [] if given is None or isinstance(given, bool) else [given]
 
 
-def _recorded(method: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def _recorded(method: Callable[Arguments, T]) -> Callable[Arguments, T]:
     @wraps(method)
-    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> T:
         trainer: Any = args[0]
-        trainer._command, trainer._error = method.__name__, None
         # Lightning's model summary then counts 32 bits a weight, which is right.
-        with notices.collected(trainer._notices), ignoring(r"Precision \S+-master is not supported by the model"):
+        with trainer.record.call(trainer, method.__name__), ignoring(r"Precision \S+-master is not supported by the"):
             try:
                 return method(*args, **kwargs)
-            except BaseException as error:
-                stopped = isinstance(error, KeyboardInterrupt | SystemExit)
-                trainer._error = (getattr(error, "run_status", "interrupted" if stopped else "failed"), str(error))
-                raise
-            finally:
-                trainer._record.keep_metrics(trainer)
+            finally:  # Lightning's tuners take the callbacks away, and may fail before they put them back
+                for callback in trainer.own_callbacks:
+                    if isinstance(callback, Scoped):
+                        callback.undo.close()
 
     return call
 
@@ -51,52 +75,106 @@ class Trainer(pl.Trainer):
 
     Args:
         precision: 32, 64, 16-mixed, bf16-mixed, 16-master, bf16-master, 16-true, bf16-true, or apex's O0 to O3.
-        loss_scale: "dynamic" or a number. By default dynamic in 16-mixed and 16-master, and otherwise none.
+        loss_scale: dynamic or a number. By default dynamic in 16-mixed and 16-master, and otherwise none.
         keep_fp32: Names of submodules, parameters or buffers to keep in fp32 in a half mode. * matches any text.
         cuda_graph: By default, whatever is safe to replay as CUDA graphs is. True stops if nothing can be.
         compile: Compile the training step with torch.compile.
         channels_last: By default wherever it is safe and helps. True converts the module's own weights.
         tf32: Let fp32 convolutions and matrix products round to TF32. By default torch's choice, convolutions only.
         health_checks: Stop when training has diverged. If false, steps that overflow are still skipped.
+        ema: The decay of a moving average of the weights, such as 0.999. The average is what is evaluated and kept.
     """
 
+    callbacks: list[Callback]
+
+    @defaults_from_environment
     def __init__(
         self,
         *,
         precision: str | int | None = None,
-        loss_scale: float | str | None = None,
+        loss_scale: TrainingOnly[float | str | None] = None,
         keep_fp32: Sequence[str] | str | None = None,
-        cuda_graph: bool | None = None,
-        compile: bool = False,
+        cuda_graph: TrainingOnly[bool | None] = None,
+        compile: TrainingOnly[bool] = False,
         channels_last: bool | None = None,
         tf32: bool | None = None,
-        health_checks: bool = True,
-        **kwargs: Any,
+        health_checks: TrainingOnly[bool] = True,
+        ema: TrainingOnly[float | None] = None,
+        # The rest are Lightning's, written out for editors and LightningCLI.
+        accelerator: str | Accelerator = "auto",
+        strategy: str | Strategy = "auto",
+        devices: list[int] | str | int = "auto",
+        num_nodes: int = 1,
+        logger: Logger | Iterable[Logger] | bool | None = None,
+        callbacks: list[Callback] | Callback | None = None,
+        fast_dev_run: int | bool = False,
+        max_epochs: int | None = None,
+        min_epochs: int | None = None,
+        max_steps: int = -1,
+        min_steps: int | None = None,
+        max_time: str | timedelta | dict[str, int] | None = None,
+        limit_train_batches: int | float | None = None,
+        limit_val_batches: int | float | None = None,
+        limit_test_batches: int | float | None = None,
+        limit_predict_batches: int | float | None = None,
+        overfit_batches: int | float = 0.0,
+        val_check_interval: int | float | str | timedelta | dict[str, int] | None = None,
+        check_val_every_n_epoch: int | None = 1,
+        num_sanity_val_steps: int | None = None,
+        log_every_n_steps: int | None = None,
+        enable_checkpointing: bool | None = None,
+        enable_progress_bar: bool | None = None,
+        enable_model_summary: bool | None = None,
+        accumulate_grad_batches: int = 1,
+        gradient_clip_val: int | float | None = None,
+        gradient_clip_algorithm: str | None = None,
+        deterministic: bool | Literal["warn"] | None = None,
+        benchmark: bool | None = None,
+        inference_mode: bool = True,
+        use_distributed_sampler: bool = True,
+        profiler: Profiler | str | None = None,
+        detect_anomaly: bool = False,
+        barebones: bool = False,
+        plugins: Plugin | list[Plugin] | None = None,
+        sync_batchnorm: bool = False,
+        reload_dataloaders_every_n_epochs: int = 0,
+        default_root_dir: str | Path | None = None,
+        enable_autolog_hparams: bool = True,
+        model_registry: str | None = None,
     ) -> None:
-        callbacks, kwargs["plugins"] = as_list(kwargs.pop("callbacks", None)), as_list(kwargs.get("plugins"))
-        self._record = Record()
-        self._notices: list[str] = []
-        self._command: str | None = None
-        self._error: tuple[str, str] | None = None
-        timers = [each for each in callbacks if isinstance(each, _TIMERS)]
-        callbacks = [each for each in callbacks if not isinstance(each, _TIMERS)]
-        if not kwargs.get("barebones"):
-            timers += [kind() for kind in _TIMERS if not any(isinstance(each, kind) for each in timers)]
+        given = {name: value for name, value in locals().items() if name in _LIGHTNINGS and name != "precision"}
+        given |= {"callbacks": as_list(callbacks), "plugins": as_list(plugins)}
+        timers = [each for each in given["callbacks"] if isinstance(each, _TIMERS)]
+        given["callbacks"] = [each for each in given["callbacks"] if not isinstance(each, _TIMERS)]
+        timers += [kind() for kind in _TIMERS if not barebones and not any(isinstance(each, kind) for each in timers)]
         for timer in timers:
             if isinstance(timer, StepTimer):
                 timer._is_streamed = is_streamed
-        with notices.collected(self._notices):
+        require(ema is None or takes_modes(strategy), "ema needs the whole model on each device. Use ddp, or drop it.")
+        self.ema, self.record, self._pitfalls = ema, Record(), Pitfalls()
+        self.is_filler_batch = False
+        first: list[Callback] = [self.record]
+        last: list[Callback] = [Resuming(), ExactEvaluation(), self._pitfalls]
+        last += [] if ema is None else [MovingAverage(ema)]
+        with notices.collected(self.record.notices):
             self._step = step = StepAssembly(
-                kwargs, precision, loss_scale, as_list(keep_fp32), cuda_graph, compile, channels_last, tf32
+                given, precision, loss_scale, as_list(keep_fp32), cuda_graph, compile, channels_last, tf32
             )
-            super().__init__(callbacks=callbacks, **kwargs)
-            own: list[pl.Callback] = [mark_passive(self._record)]
+            super().__init__(**given)
             if step.attach(self):
-                own += [mark_passive(Thawing()), *timers]
+                first.append(Thawing())
+            else:
+                timers = []
+            report_from_workers(self)
         if step.precision:  # it waits for the device on logging steps, so the timers do their work before it
-            own.append(mark_passive(Health(step.precision, health_checks)))
-        self.callbacks[:0] = own  # type: ignore[attr-defined]
+            last.insert(0, Health(step.precision, health_checks))
+        self.own_callbacks = [*map(mark_passive, first), *timers, *map(mark_passive, last)]
+        self.callbacks = with_tuners_first([*self.own_callbacks, *self.callbacks])
+        chosen = any(isinstance(each, CheckpointIO) for each in given["plugins"])
+        if type(self.strategy.checkpoint_io) is TorchCheckpointIO and not chosen:
+            self.strategy.checkpoint_io = AtomicCheckpointIO()
 
+    __init__.__doc__ = pl.Trainer.__init__.__doc__
     fit = _recorded(pl.Trainer.fit)
     validate = _recorded(pl.Trainer.validate)
     test = _recorded(pl.Trainer.test)
@@ -105,26 +183,43 @@ class Trainer(pl.Trainer):
     @property
     def summary(self) -> dict[str, Any]:
         """What the calls so far really did, under the keys of summary.json. It waits for the device."""
-        step, module = self._step.summary(self), self.lightning_module
-        callbacks = self.callbacks  # type: ignore[attr-defined]
-        timing = next((each.summary() for each in callbacks if isinstance(each, StepTimer)), {})
-        memory = next((each.latest for each in callbacks if isinstance(each, GpuMemory)), {})
+        record, module = self.record, self.lightning_module
+        outcome = {"command": record.command, "status": record.status, "error": record.error}
+        if record.from_worker:
+            return record.from_worker | outcome
+        step = self._step.summary(self)
+        timing = next((each.summary() for each in self.callbacks if isinstance(each, StepTimer)), {})
+        memory = next((each.latest for each in self.callbacks if isinstance(each, GpuMemory)), {})
         environment = machine(self) | step["environment"]
-        status, error = self._error or ("finished" if self._command else None, None)
         return {
             "format": SUMMARY_FORMAT,
-            "command": self._command,
-            "status": status,
-            "error": error,
+            **outcome,
             **step,
             "model": None if module is None else type(module).__name__,
             "manual_optimization": module is not None and not module.automatic_optimization,
-            "steps": self.global_step,
-            "metrics": self._record.metrics | memory,
-            "train_seconds": self._record.train_seconds,
-            "timed_from_step": self._record.first_step,
+            "steps": self.global_step + self._pitfalls.count_raw_steps(self),
+            "ema": self.ema,
+            "metrics": record.metrics | memory,
+            "train_seconds": record.train_seconds,
+            "timed_from_step": record.first_step,
             "timing": timing,
             "bottleneck": bottleneck.bottleneck(timing, environment),
             "environment": environment,
-            "notices": list(self._notices),
+            "notices": list(record.notices),
         }
+
+
+def with_tuners_first(callbacks: list[Callback]) -> list[Callback]:
+    """As Lightning orders them."""
+    return sorted(callbacks, key=lambda each: not isinstance(each, BatchSizeFinder | LearningRateFinder))
+
+
+_LIGHTNINGS = inspect.signature(pl.Trainer).parameters
+_DECLARED = inspect.signature(Trainer).parameters
+TRAINING_OPTIONS = [name for name, each in _DECLARED.items() if "training only" in get_args(each.annotation)]
+# The harness's own, with plain types.
+OPTIONS = {
+    name: each.replace(annotation=get_args(each.annotation)[0]) if name in TRAINING_OPTIONS else each
+    for name, each in _DECLARED.items()
+    if name not in _LIGHTNINGS
+}

@@ -10,8 +10,8 @@ from tests.helpers import ROOT
 # A part may import only those before it.
 ORDER = """
 errors notices files garbage progress ranks scoped user_code checkpoint.migrations internals callbacks graphs
-optim precision models data modules numerics step report cluster checkpoint features tracking trainer export config
-run profiling study diagnosis cli __main__
+optim precision models data modules numerics step report cluster checkpoint features tracking trainer
+pytorch_lightning_twin drop_in export config run profiling study diagnosis cli __main__
 """
 # What a part knows nothing of, though it comes later in the order.
 STRANGERS = {"report": "torch lightning", "optim": "lightning", "graphs": "lightning"}

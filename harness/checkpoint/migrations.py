@@ -2,7 +2,7 @@
 
 import json
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -60,3 +60,25 @@ def study_invocation(study: dict[str, Any]) -> str:
             *(each if isinstance(each, str) else json.dumps(each) for each in (value if flat else [value])),
         ]
     return shlex.join(words)
+
+
+def average_decay(checkpoint: dict[str, Any]) -> float | None:
+    """Of the moving average in `state_dict`, if it is one. 0.2.0 noted it in the run's config alone."""
+    return checkpoint.get("ema") or checkpoint.get("harness", {}).get("config", {}).get("ema")
+
+
+# What 0.1.0's parser wrote in place of a default that YAML cannot hold.
+UNSAVED = "Unable to serialize instance"
+
+
+def without_unsaved(value: Any) -> Any:
+    """Leaves those defaults out of a config, so that they take effect again."""
+    if isinstance(value, Mapping):
+        return {key: without_unsaved(item) for key, item in value.items() if not _is_unsaved(item)}
+    return [without_unsaved(item) for item in value] if isinstance(value, list) else value
+
+
+def _is_unsaved(value: Any) -> bool:
+    if isinstance(value, list):
+        return any(map(_is_unsaved, value))
+    return isinstance(value, str) and value.startswith(UNSAVED)

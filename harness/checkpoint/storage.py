@@ -11,7 +11,7 @@ from typing import Any
 
 import fsspec
 import torch
-from lightning.pytorch.plugins.io import CheckpointIO
+from lightning.pytorch.plugins.io import CheckpointIO, TorchCheckpointIO
 
 from harness.checkpoint.loadable import plain_checkpoint
 from harness.errors import HarnessError, InputError, require
@@ -46,15 +46,20 @@ def read_checkpoint(path: Path, weights_only: bool = True) -> dict[str, Any]:
     return checkpoint
 
 
-def to_continue(checkpoint: dict[str, Any], training: bool) -> dict[str, Any]:
-    """What the Trainer is to load. The run restores the loops itself."""
-    skipped = ("loops",) if training else ("loops", "callbacks")
-    weights = checkpoint.get(TRAINING_WEIGHTS if training else "state_dict", checkpoint["state_dict"])
-    return {key: value for key, value in checkpoint.items() if key not in skipped} | {"state_dict": weights}
-
-
 def is_remote(path: object) -> bool:
     return "://" in str(path)
+
+
+class AtomicCheckpointIO(TorchCheckpointIO):
+    """Lightning's own saves by way of the temporary folder, without flushing, and hides a PermissionError."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        if is_remote(path) or storage_options is not None:
+            return super().save_checkpoint(checkpoint, path, storage_options)
+        try:
+            return _write_file(checkpoint, Path(path).expanduser())
+        except HarnessError as error:
+            raise error.__cause__ or error from None  # the OSError that callers of Lightning expect
 
 
 class CheckpointFiles(CheckpointIO):
@@ -89,11 +94,7 @@ class CheckpointFiles(CheckpointIO):
             self._waiting = dict(newest) | {path: copy.deepcopy(checkpoint)}  # on a CPU it shares the live weights
 
     def _write(self, checkpoint: dict[str, Any], path: str) -> None:
-        if is_remote(path):
-            _upload(checkpoint, path)
-        else:
-            with replacing(Path(path)) as file:
-                _save(checkpoint, file)
+        _upload(checkpoint, path) if is_remote(path) else _write_file(checkpoint, Path(path))
         self.failures.pop(path, None)
         self._own.add(path)
         self.on_saved(Path(path))
@@ -141,8 +142,11 @@ def _upload(checkpoint: dict[str, Any], url: str) -> None:
         raise HarnessError(f"Could not write {url}: {error}.") from error
 
 
-def _save(checkpoint: dict[str, Any], file: Any) -> None:
-    try:
-        torch.save(checkpoint, file)
-    except RuntimeError as error:  # how torch reports that closing the archive failed, after a write did
-        raise error.__context__ if isinstance(error.__context__, OSError) else OSError(error) from None
+def _write_file(checkpoint: dict[str, Any], path: Path) -> None:
+    with replacing(path) as file:
+        try:
+            torch.save(checkpoint, file)
+        except RuntimeError as error:  # how torch reports that closing the archive failed, after a write did
+            if isinstance(error.__context__, OSError):
+                raise error.__context__ from None
+            raise OSError(error) from None

@@ -12,9 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from harness.config.yaml_text import read_yaml
 from harness.errors import InputError, require
-from harness.run.folder import CONFIG, kept_checkpoint
 
 # Where Lightning, timm and torchvision's references keep them, an average first.
 _USUAL_KEYS = ("state_dict_ema", "state_dict", "model", "model_state_dict", "model_state", "net")
@@ -46,8 +44,6 @@ def _stand_in(name: str) -> type:
 
 
 def read_weights(path: Path) -> WeightFile:
-    if (path / CONFIG).is_file():
-        path = kept_checkpoint(path, read_yaml(path / CONFIG))
     path = next((path / name for name in _HUB_FILES if (path / name).is_file()), path)
     require(path.is_file(), f"--init_from: there is no file {path}. Give a checkpoint, a run folder or safetensors.")
     try:

@@ -9,8 +9,7 @@ from contextlib import suppress
 from importlib import import_module
 
 import harness
-from harness.cluster import slurm
-from harness.cluster.launch import is_first_process
+from harness.cluster.launch import is_first_process, requeue
 from harness.cluster.signals import Warned, signals_as_errors
 from harness.config.options import shipped_configs
 from harness.errors import Diverged, HarnessError, Interrupted, unknown
@@ -72,7 +71,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return 0
         print(error if isinstance(error, Interrupted) else f"Error: {error}", file=ForgivingStderr())
         if isinstance(error, Warned):
-            print(slurm.requeue(), file=ForgivingStderr())
+            print(requeue(), file=ForgivingStderr())
         return error.exit_status
     except OSError as error:
         if error.errno not in DISK_FULL:

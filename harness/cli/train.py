@@ -6,13 +6,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from harness.cluster import slurm
-from harness.cluster.launch import end_with_launcher
+from harness.cluster.launch import end_with_launcher, job_id, job_mark
 from harness.config.options import Options, from_arguments, last
+from harness.config.yaml_text import dump_yaml
 from harness.data.interface import data_info
 from harness.notices import notice
 from harness.report.metrics import is_own
-from harness.run.folder import BEST_CHECKPOINT, LAST_CHECKPOINT, config_text, pasteable
+from harness.run.folder import BEST_CHECKPOINT, LAST_CHECKPOINT, pasteable, earlier_run
 from harness.run.resume import find_origin
 from harness.run.run import Run
 from harness.tracking.class_results import PER_CLASS
@@ -28,10 +28,10 @@ def main(command: str, arguments: Sequence[str]) -> int:
     options = from_arguments(arguments, command)
     if last(options, "print_config"):
         origin, options = find_origin(command, options)
-        print(config_text(origin.configure(command, options).document), end="")
+        print(dump_yaml(origin.configure(command, options).document), end="")
         return 0
     end_with_launcher()
-    job = slurm.job_mark(arguments) if command == "fit" and not last(options, "resume") else None
+    job = job_mark(arguments) if command == "fit" and not last(options, "resume") else None
     run = Run(command, _as_requeued(options, job) if job else options, job=job)
     if run.trainer.is_global_zero and (overview := data_info(run.data).overview()):
         print_rows([("Data", overview)])
@@ -47,10 +47,10 @@ def main(command: str, arguments: Sequence[str]) -> int:
 def _as_requeued(options: Options, job: str) -> Options:
     """The run's own config stands for the command's options, since the files that those name may have changed."""
     whole = find_origin("fit", options)[1] if last(options, "ckpt_path") else options
-    folder = slurm.earlier_run(Path(str(last(whole, "trainer.default_root_dir") or ".")).expanduser(), job)
+    folder = earlier_run(Path(str(last(whole, "trainer.default_root_dir") or ".")).expanduser(), job)
     if folder is None:
         return options
-    notice(f"SLURM job {slurm.job_id()} continues its run in {folder}.")
+    notice(f"SLURM job {job_id()} continues its run in {folder}.")
     return [("resume", str(folder)), *(option for option in options if option[0] == "weights_only")]
 
 

@@ -9,8 +9,8 @@ _PERIOD_S = 0.3
 _MOST_STEPS = 200
 
 
-class Votes:
-    """Each vote also settles after how many steps the next one is. Every rank makes one, at the same point."""
+class Consensus:
+    """Each round also settles after how many steps the next one is. Every rank makes one, at the same point."""
 
     def __init__(self, world_size: int, longest_s: float) -> None:
         self._channel = HostChannel() if world_size > 1 else None

@@ -22,6 +22,7 @@ from torchmetrics import Metric
 
 from harness.data.batches.loader import ImageLoader
 from harness.internals.evaluation import LoggedValues, around_batches, forget_updates, replace_loaders, with_batches
+from harness.internals.names import available
 from harness.notices import notice
 from harness.ranks import gather
 from harness.scoped import Scoped
@@ -159,7 +160,7 @@ class ExactEvaluation(Scoped):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if trainer.world_size == 1 or trainer.strategy.root_device.type not in ("cpu", "cuda"):
             return
-        if not torch.distributed.is_initialized():
+        if not torch.distributed.is_initialized() or not available("exact evaluation", trainer=trainer):
             return
         self._trainer, self._logged, self._had_filler = trainer, LoggedValues(trainer.world_size), False
         self._shards: list[_Shard] = []

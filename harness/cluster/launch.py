@@ -1,9 +1,14 @@
-"""This process's place among a run's, as its launcher's variables tell it before there is a Trainer."""
+"""This process's place among a run's, and its SLURM job, as its launcher's variables tell them."""
 
+import hashlib
+import json
 import os
 import signal
+import subprocess
 import threading
 import time
+from collections.abc import Sequence
+from pathlib import Path
 
 _PARENT = "HARNESS_PARENT_PID"
 _WATCH_S, _GRACE_S = 0.5, 5.0
@@ -49,3 +54,25 @@ def _watch(parent: int) -> None:
     os.kill(os.getpid(), signal.SIGTERM)  # the ranks that are left may still be able to save
     time.sleep(_GRACE_S)
     os._exit(1)
+
+
+def job_id() -> str | None:
+    if "SLURM_ARRAY_JOB_ID" in os.environ:
+        return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ.get('SLURM_ARRAY_TASK_ID', 0)}"
+    return os.environ.get("SLURM_JOB_ID")
+
+
+def job_mark(arguments: Sequence[str]) -> str | None:
+    """One job may run several commands, and several clusters may share a disk."""
+    command = hashlib.sha256(json.dumps([*arguments, str(Path.cwd())]).encode()).hexdigest()[:16]
+    return job_id() and f"{job_id()} {os.environ.get('SLURM_CLUSTER_NAME', '')} {command}\n"
+
+
+def requeue() -> str:
+    """Returns what to tell the user."""
+    job = str(job_id())
+    try:
+        done = subprocess.run(["scontrol", "requeue", job], capture_output=True, text=True, check=False)
+    except OSError as error:
+        return f"Could not requeue job {job}: scontrol: {error.strerror}."
+    return f"Could not requeue job {job}: {done.stderr.strip()}" if done.returncode else f"Requeued job {job}."

@@ -2,21 +2,24 @@
 
 import dataclasses
 import json
-import warnings
+import re
 from enum import Enum
 from pathlib import Path, PurePath
 from typing import Any
 
 import yaml
+from docstring_parser import parse as parse_docstring
 from jsonargparse import ArgumentError, Namespace
 from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser
 
-from harness.config.complaints import explain
+from harness import trainer
+from harness.checkpoint.migrations import UNSAVED, without_unsaved
 from harness.config.namespaces import gathered, namespace_parameters, parameters, untyped_parameters
-from harness.config.options import STUDY_OPTIONS, UNSAVED, Options, without_unsaved
+from harness.config.options import STUDY_OPTIONS, Options
 from harness.config.settings import Settings
 from harness.errors import InputError, unknown, users_frames
+from harness.internals.patching import ignoring
 from harness.precision.modes import MODES
 
 # Where each short flag goes: the first of these that the model or the data accepts.
@@ -36,6 +39,8 @@ SELECTORS = {
     "ckpt_path": "A checkpoint to start from, in a new run folder.",
     "weights_only": "false lets a checkpoint that you trust hold arbitrary Python objects.",
 }
+_WORDS = {"int": "a whole number", "float": "a number", "bool": "true or false", "str": "text", "list": "a list"}
+_ONLY_THE_TYPE = ("Expected a <class", "Expected a typing", "Expected a value", "Not a valid subclass")
 
 
 class Arguments:
@@ -50,6 +55,12 @@ class Arguments:
             parser.add_argument(f"--{name}", help=description.replace("%", "%%"))
         parser.add_argument("--seed_everything", type=bool | int, default=0, help="A number, or true for a random one.")
         parser.add_class_arguments(Settings, as_group=False, instantiate=False)
+        described = {
+            each.arg_name: each.description or "" for each in parse_docstring(trainer.Trainer.__doc__ or "").params
+        }
+        for name, option in trainer.OPTIONS.items():
+            help_text = described.get(name, "").replace("%", "%%")
+            parser.add_argument(f"--{name}", type=option.annotation, default=option.default, help=help_text)
         parser.add_class_arguments(Trainer, "trainer", skip={"precision"}, fail_untyped=False, instantiate=False)
         parser.set_defaults({"trainer.devices": 1, "trainer.enable_model_summary": False})
 
@@ -80,7 +91,7 @@ class Arguments:
         try:
             return self._parser.parse_args([f"--{key}={value}" for key, value in given])
         except ArgumentError as error:
-            raise explain(error, dict(given)) from None
+            raise _explain(error, dict(given)) from None
 
     def instantiate(self, parsed: Namespace) -> Namespace:
         try:
@@ -88,11 +99,10 @@ class Arguments:
         except ValueError as error:
             if users_frames(error):
                 raise
-            raise explain(error, {}) from None
+            raise _explain(error, {}) from None
 
     def dump(self, parsed: Namespace) -> dict[str, Any]:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", rf"(?s).*{UNSAVED}")
+        with ignoring(rf"(?s).*{UNSAVED}"):
             return without_unsaved(yaml.safe_load(self._parser.dump(parsed, skip_unset=False, format="yaml")))
 
     def _resolve(self, key: str, known: list[str]) -> str:
@@ -123,3 +133,25 @@ def _is_writable(default: Any) -> bool:
 
 def _as_text(value: Any) -> str:
     return str(value) if isinstance(value, str | Path) else json.dumps(value, default=str)
+
+
+def _explain(error: Exception, given: dict[str, str]) -> InputError:
+    """The parser's message on one line, without every type that it tried. `given` has each option's text."""
+    message = " ".join(str(error).split())
+    key = next(iter(re.findall(r'Parser key "([^"]+)"', message)), "")
+    attempts = re.split(r"\n *- ", str(error).partition("Given value type")[0].split("Subclass types expect")[0])[1:]
+    causes = [" ".join(each.split()) for each in attempts if not each.startswith(_ONLY_THE_TYPE)]
+    cause = next((each for each in causes if "class_path" in each or "import path" in each or not key), "")
+    if cause:
+        cause = re.sub(r"Problem with given class_path '(.*?)':", r"\1:", cause)
+        cause = re.sub(
+            r"Expected a dot import path string: (.*)", r"there is no class '\1'. Give its full path.", cause
+        )
+        return InputError(f"{key}: {cause}"[:400].removeprefix(": "))
+    if key in given and not given[key].startswith("{") and "class_path" not in given[key]:
+        kinds = re.findall(r"Expected a (?:<class '(?:\w+\.)*(\w+)'>|typing\.(Literal\[.*?\]))", message)
+        expected = dict.fromkeys(_WORDS.get(name, literal) for name, literal in kinds if name in _WORDS or literal)
+        if expected:
+            wanted = " or ".join(expected).replace("Literal", "one of ")
+            return InputError(f"{key} must be {wanted}, not '{given[key]}'.")
+    return InputError(message[:400])

@@ -1,7 +1,8 @@
 """Finding the class behind `--model` or `--data`."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
 from importlib import import_module
@@ -103,15 +104,15 @@ def _find_class(name: str, base: type, wanted: str) -> NamedClass:
 
 def _find(name: str, suits: Callable[[object], bool], what: str) -> tuple[str, Any]:
     """The name with any file's path made absolute, and what it names."""
-    _share_lightning()
     require(not name.endswith(".py"), f"Name the {what} too, as in {name}:{'MyClass' if what == 'class' else what}.")
     home, _, attribute = name.rpartition(":" if ":" in name else ".")
-    if home.endswith(".py"):
-        path = Path(home).expanduser().resolve()
-        require(path.is_file(), f"There is no file {home}.")
-        module, name = _import_file(path), f"{path}:{attribute}"
-    else:
-        module = _import_module(home, name)
+    with _one_lightning():
+        if home.endswith(".py"):
+            path = Path(home).expanduser().resolve()
+            require(path.is_file(), f"There is no file {home}.")
+            module, name = _import_file(path), f"{path}:{attribute}"
+        else:
+            module = _import_module(home, name)
     if not hasattr(module, attribute):
         raise unknown(f"{what} in {home}:", attribute, [key for key, value in vars(module).items() if suits(value)])
     return name, getattr(module, attribute)
@@ -147,9 +148,20 @@ def _import_file(path: Path) -> ModuleType:
     return sys.modules[name]
 
 
-def _share_lightning() -> None:
-    """`pytorch_lightning` is a second copy of the same code, whose classes this Trainer would not accept."""
-    if "pytorch_lightning" not in sys.modules:
-        for name, module in list(sys.modules.items()):
-            if f"{name}.".startswith("lightning.pytorch."):
-                sys.modules[name.replace("lightning.pytorch", "pytorch_lightning", 1)] = module
+@contextmanager
+def _one_lightning() -> Iterator[None]:
+    """`pytorch_lightning` is a second copy of the same code, whose classes a run's Trainer would not accept.
+
+    It becomes a name for the first: for good, unless this process already uses the real one.
+    """
+    own = {name: module for name, module in sys.modules.copy().items() if f"{name}.".startswith("lightning.pytorch.")}
+    aliases = {name.replace("lightning.pytorch", "pytorch_lightning", 1): module for name, module in own.items()}
+    real = {name: sys.modules[name] for name in aliases if name in sys.modules}
+    sys.modules.update(aliases)
+    try:
+        yield
+    finally:
+        if real.get("pytorch_lightning", own["lightning.pytorch"]) is not own["lightning.pytorch"]:
+            for name in aliases.keys() - real.keys():
+                del sys.modules[name]
+            sys.modules.update(real)

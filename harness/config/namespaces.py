@@ -34,6 +34,7 @@ def gathered(options: Options, group: str, typed: bool) -> Options:
         typed: The argument is known to be a group. Otherwise it may be a path, or an object with a class_path.
     """
     own = [(key, value) for key, value in options if f"{key}.".startswith(f"{group}.")]
+    others = [(key, value) for key, value in options if not f"{key}.".startswith(f"{group}.")]
     whole: Any = None
     for key, value in own:
         if key != group:
@@ -50,7 +51,6 @@ def gathered(options: Options, group: str, typed: bool) -> Options:
             whole = read_yaml(Path(value).expanduser())
         else:
             whole = copy.deepcopy(value)
-    others = [option for option in options if option not in own]
     return options if not own else others if typed and whole is None else [*others, (group, whole)]
 
 

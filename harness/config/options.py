@@ -6,16 +6,16 @@ from pathlib import Path
 from typing import Any
 
 import harness
-from harness.config.yaml_text import check_bounds, parse_yaml, read_yaml
+from harness.checkpoint.migrations import without_unsaved
+from harness.config.yaml_text import Typed, check_bounds, parse_yaml, read_yaml, untyped
 from harness.errors import InputError, require
 from harness.files import check_format
 
 Options = list[tuple[str, Any]]
 
 CONFIG_FORMAT = 1
-COMMANDS = ("fit", "validate", "test", "predict", "export", "bench", "compare", "profile", "diagnose")
+COMMANDS = ("fit", "validate", "test", "predict", "export", "bench", "compare", "crossval", "profile", "diagnose")
 STUDY_OPTIONS = ("steps", "repeats", "out", "kind", "seconds", "metric", "goal", "tolerance", "vary", "max_repeats")
-UNSAVED = "Unable to serialize instance"
 GROUPS = ("trainer", "model", "data")
 _SYNONYMS = {"trainer.precision": "precision", "model.class_path": "model", "data.class_path": "data"}
 _SHORT = {"-c": "--config", "-h": "--help"}
@@ -37,7 +37,7 @@ def from_arguments(arguments: Sequence[str], command: str) -> Options:
         if key == "config":
             require(values, f"--config needs a file, or one of: {', '.join(shipped_configs())}.")
             for name in values:
-                options += from_mapping(read_yaml(find_config(name)), command, name)
+                options += from_mapping(read_yaml(find_config(name), as_typed=True), command, name)
         else:
             check_bounds(values, f"--{key}")
             options += _flatten(key, values if len(values) > 1 else values[0] if values else "true")
@@ -56,31 +56,19 @@ def from_mapping(config: Mapping[str, Any], command: str, origin: object) -> Opt
     return [option for part in settings for key, value in part.items() for option in _flatten(str(key), value)]
 
 
-def without_unsaved(value: Any) -> Any:
-    """Leaves out defaults that the parser could not write down, so that they take effect again."""
-    if isinstance(value, Mapping):
-        return {key: without_unsaved(item) for key, item in value.items() if not _is_unsaved(item)}
-    return [without_unsaved(item) for item in value] if isinstance(value, list) else value
-
-
-def _is_unsaved(value: Any) -> bool:
-    if isinstance(value, list):
-        return any(map(_is_unsaved, value))
-    return isinstance(value, str) and value.startswith(UNSAVED)
-
-
 def _flatten(key: str, value: Any, files: tuple[str, ...] = ()) -> Options:
     key = key.strip().replace("-", "_")
     group, _, rest = key.partition(".")
     if group in ("model", "data") and rest.partition(".")[0] in ("init_args", "dict_kwargs"):
         key = ".".join([group, *rest.split(".")[1:]])
     if key not in GROUPS:
-        return [(_SYNONYMS.get(key, key), value)]
+        # Only the option's type can tell whether 1e-3 is a number, so it stays text, as a flag's value does.
+        return [(_SYNONYMS.get(key, key), str(value) if isinstance(value, Typed) else untyped(value))]
     if isinstance(value, str) and value.lower().endswith((".yaml", ".yml")):
         require(value not in files, f"{value} names itself. Put the settings in its place.")
-        files, value = (*files, value), read_yaml(Path(value))
+        files, value = (*files, value), read_yaml(Path(value), as_typed=True)
     elif isinstance(value, str) and value.startswith("{"):
-        value = parse_yaml(value, f"--{key}")
+        value = parse_yaml(value, f"--{key}", as_typed=True)
     if isinstance(value, Mapping):
         return [option for name, item in value.items() for option in _flatten(f"{key}.{name}", item, files)]
     return [] if value is None else [(key, value)]

@@ -2,7 +2,7 @@
 
 import sys
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import fields
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,8 @@ from harness.config.settings import Settings
 from harness.data.module import ImageData
 from harness.errors import require
 from harness.modules.classifier import Classifier
-from harness.precision.modes import Mode, find_mode, read_loss_scale
+from harness.precision.modes import Mode, find_mode
+from harness.trainer import OPTIONS
 
 
 class Config:
@@ -48,8 +49,8 @@ class Config:
             self._parsed.trainer.devices = int(self._parsed.trainer.devices)
         self._seed()
         self.settings = Settings(**{field.name: self._parsed[field.name] for field in fields(Settings)})
-        given_scale = self.settings.loss_scale
-        self.loss_scale = None if given_scale is None else read_loss_scale(given_scale)
+        self.trainer_options = {name: self._parsed[name] for name in OPTIONS}
+        self.defaults = {name: option.default for name, option in OPTIONS.items()} | asdict(Settings())
         self.document = self._document()
 
     @property

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -11,24 +12,43 @@ from harness.errors import InputError, require
 
 MAX_CONFIG_BYTES = 2**20
 MAX_DEPTH = 32
+MAX_VALUES = 25_000
 _SPACING = "On that line or the one before, check the indentation and that an ordinary space follows the colon."
 _ADVICE = {"'\\t'": "Indent with spaces, not tabs.", "mapping values": _SPACING, "expected ':'": _SPACING}
 
 
-def read_yaml(path: Path) -> dict[str, Any]:
+def read_yaml(path: Path, as_typed: bool = False) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_CONFIG_BYTES + 1)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     require(len(content) <= MAX_CONFIG_BYTES, f"{path} is over 1 MiB, so it cannot be a config.")
-    config = parse_yaml(content, path)
+    config = parse_yaml(content, path, as_typed)
     require(config, f"{path} holds no settings. Add 'key: value' lines, or leave it out.")
     return config
 
 
+class _TooMany(Exception):
+    pass
+
+
+class Typed(str):
+    """A number, truth value or date that is spelt in a way of its own, such as 1e-3, 007 or no. It may be a name."""
+
+    value: Any
+
+
 class _Loader(yaml.SafeLoader):
     """Refuses a key given twice, of which YAML would silently keep the last."""
+
+    composed = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self.composed += 1
+        if self.composed > MAX_VALUES:  # reading on would take long
+            raise _TooMany
+        return super().compose_node(parent, index)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
         seen = set()
@@ -46,16 +66,49 @@ _Loader.add_constructor(
     lambda _, node: node.value if ":" in node.value else int(node.value, 10 if node.value.isdigit() else 0),
 )
 # It also reads 1e-3 as text, which no type would correct in a group of settings.
-_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789")
+_EXPONENT = ("tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789")
+_Loader.add_implicit_resolver(*_EXPONENT)
 
 
-def parse_yaml(content: str | bytes, origin: object) -> dict[str, Any]:
+class _TypedLoader(_Loader):
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        value = super().construct_object(node, deep)
+        if not isinstance(value, date) and (
+            not isinstance(value, int | float) or node.value.lower() == str(value).lower()
+        ):
+            return value
+        typed = Typed(node.value)
+        typed.value = value
+        return typed
+
+
+def untyped(value: Any) -> Any:
+    """With each `Typed` as what YAML takes it for."""
+    if isinstance(value, dict):
+        return {untyped(key): untyped(item) for key, item in value.items()}
+    return list(map(untyped, value)) if isinstance(value, list) else value.value if isinstance(value, Typed) else value
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes all text that `_Loader` would take for a number."""
+
+
+_Dumper.add_implicit_resolver(*_EXPONENT)
+
+
+def dump_yaml(document: dict[str, Any]) -> str:
+    return yaml.dump(document, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def parse_yaml(content: str | bytes, origin: object, as_typed: bool = False) -> dict[str, Any]:
     try:
-        loader = _Loader(content)
+        loader = (_TypedLoader if as_typed else _Loader)(content)
         check_bounds(node := loader.get_single_node(), origin)
         config = node and loader.construct_document(node)
     except InputError:
         raise
+    except _TooMany:
+        raise _too_many(origin) from None
     except RecursionError:
         raise _too_deep(origin) from None
     except yaml.reader.ReaderError:
@@ -77,7 +130,7 @@ def parse_value(text: str, origin: object) -> Any:
 
 def check_bounds(config: object, origin: object) -> None:
     """Walks YAML nodes or Python values as if every alias were written out, and gives up at the limits."""
-    pending, room = [(config, 0)], MAX_CONFIG_BYTES
+    pending, room, values = [(config, 0)], MAX_CONFIG_BYTES, 0
     while pending:
         value, depth = pending.pop()
         if isinstance(value, yaml.MappingNode):
@@ -90,11 +143,15 @@ def check_bounds(config: object, origin: object) -> None:
             raise _too_deep(origin)
         if isinstance(value, list | tuple | set):
             pending += [(item, depth + 1) for item in value]
-            room -= len(value)
+            room, values = room - len(value), values + len(value)
         elif isinstance(value, str):
             room -= len(value)
+            if (values := values + value.count(",") + value.count("\n")) > MAX_VALUES:  # it may be read as a list
+                raise _too_many(origin)
             pending += [(node, depth + 1) for node in _nested_in(value, origin)]
         require(room >= 0, f"{origin} is over 1 MiB once its aliases are written out, so it cannot be a config.")
+        if values > MAX_VALUES:
+            raise _too_many(origin)
 
 
 def _nested_in(text: str, origin: object) -> list[yaml.Node]:
@@ -108,6 +165,13 @@ def _nested_in(text: str, origin: object) -> list[yaml.Node]:
     except RecursionError:
         raise _too_deep(origin) from None
     return [node] if isinstance(node, yaml.CollectionNode) else []
+
+
+def _too_many(origin: object) -> InputError:
+    return InputError(
+        f"{origin} holds over {MAX_VALUES:,} values once its aliases are written out. Keep long lists in a file of "
+        "their own, and give the model its path."
+    )
 
 
 def _too_deep(origin: object) -> InputError:

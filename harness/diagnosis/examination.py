@@ -103,7 +103,7 @@ class Examination:
         """Saves the findings, and returns them."""
         run = self._run(survey := Survey(self.steps, verbose))
         findings, summary, self._module = survey.findings(self.scale), run.summary, run.module.cpu()
-        self._kept = tuple(run.config.settings.keep_fp32 or ())
+        self._kept = tuple(run.config.trainer_options["keep_fp32"] or ())
         halves, modes = [mode for mode in MODES if mode.half], []
         # The survey has given what notices there are.
         with notices.silenced(), progress_bar("Trying", 1 + len(halves), unit="mode", shown=verbose) as bar:

@@ -1,6 +1,8 @@
-"""`--ema`: a moving average of the weights, which is what a run evaluates and keeps."""
+"""`ema`: a moving average of the weights."""
 
 import copy
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,7 +10,12 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
+from harness.checkpoint.migrations import average_decay
+from harness.checkpoint.resuming import EVALUATED_WEIGHTS
 from harness.checkpoint.storage import TRAINING_WEIGHTS
+from harness.errors import either, require
+from harness.features.last_step import WeightSnapshot
+from harness.internals.patching import wrap
 from harness.notices import notice
 from harness.precision.plugin import ModePrecision
 from harness.scoped import Scoped
@@ -21,23 +28,37 @@ _STALE_SHARE = 0.25
 class MovingAverage(Scoped):
     """Of parameters and floating-point buffers, in fp32 or wider. It begins as the weights after the first step.
 
-    Args:
-        resumed: The `state_dict` of the average so far.
+    The average is what is validated, what a checkpoint's `state_dict` holds, and what the module is left with.
     """
 
-    def __init__(self, decay: float, resumed: dict[str, Any] | None) -> None:
+    def __init__(self, decay: float) -> None:
         super().__init__()
-        self.decay, self._resumed = decay, resumed
+        problem = f"{either('--ema', 'ema')} is a decay between 0 and 1, such as 0.999, not {decay}."
+        require(isinstance(decay, int | float) and 0 < decay < 1, problem)
+        self.decay = decay
+        self._resumed: dict[str, Any] | None = None
+        self._final: tuple[WeightSnapshot, dict[str, Any]] | None = None
         self._averages: dict[Place, Tensor] = {}
         self._in_update: list[Place] = []
         self._after_batch: list[Place] = []
         self._set_aside: dict[Place, Tensor] = {}
 
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit":
+            self._final = None
+            self.undo.callback(vars(self).update, _averages={}, _set_aside={}, _resumed=None)
+            # Unlike a hook, this also reaches checkpoints that hold weights only.
+            self.undo.callback(wrap(trainer.strategy, "save_checkpoint", partial(self._save, pl_module)))
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if trainer.state.fn == "fit" and average_decay(checkpoint):
+            self._resumed = checkpoint.get(EVALUATED_WEIGHTS)
+
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._step = trainer.global_step
         if self._resumed:
             self._begin(trainer, pl_module)
-            for key, average in self._by_key(pl_module).items():
+            for key, average in self._by_key(pl_module, self._averages).items():
                 average.copy_(self._resumed.get(key, average))
             self._resumed = None
 
@@ -53,10 +74,9 @@ class MovingAverage(Scoped):
             if _at(place).is_floating_point() or _at(place).is_complex()
         }
         precision = trainer.precision_plugin
-        assert isinstance(precision, ModePrecision)
         # A replayed update holds addresses, and watches only those of the optimizer's own parameters.
         replayable: set[Place] = set()
-        if len(trainer.optimizers) == 1 and not precision.observers.in_step:
+        if isinstance(precision, ModePrecision) and len(trainer.optimizers) == 1 and not precision.observers.in_step:
             owned = {param for group in trainer.optimizers[0].param_groups for param in group["params"]}
             replayable = owned if precision.observers.between_steps else set(places)
             self.undo.enter_context(precision.rule.followed_by(self._end_update))
@@ -90,27 +110,48 @@ class MovingAverage(Scoped):
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.global_step and (share := self.decay ** (trainer.global_step - 1)) > _STALE_SHARE:
             notice(
-                f"With --ema {self.decay}, {share:.0%} of the average is still the first step's weights. "
-                "Train longer, or lower --ema."
+                f"With a decay of {self.decay}, {share:.0%} of the average is still the first step's weights. "
+                f"Train longer, or lower {either('--ema', 'ema')}."
             )
 
-    def _by_key(self, module: nn.Module) -> dict[str, Tensor]:
-        averages = {id(_at(place)): average for place, average in self._averages.items()}
-        return {
-            key: averages[id(each)] for key, each in module.state_dict(keep_vars=True).items() if id(each) in averages
-        }
+    def _by_key(self, module: nn.Module, values: dict[Place, Tensor]) -> dict[str, Tensor]:
+        by_id = {id(_at(place)): value for place, value in values.items()}
+        return {key: by_id[id(each)] for key, each in module.state_dict(keep_vars=True).items() if id(each) in by_id}
 
-    def complete(self, checkpoint: dict[str, Any], module: LightningModule) -> None:
-        """Unlike a hook, this also reaches checkpoints that hold weights only."""
+    def _save(self, module: nn.Module, save: Callable[..., None], checkpoint: dict, *args: Any, **kwargs: Any) -> None:
         if self._averages:
-            checkpoint[TRAINING_WEIGHTS], weights = checkpoint["state_dict"], copy.copy(checkpoint["state_dict"])
-            weights.update({key: average for key, average in self._by_key(module).items() if key in weights})
-            checkpoint["state_dict"] = weights
+            weights, aside = checkpoint["state_dict"], self._by_key(module, self._set_aside)
+            checkpoint[TRAINING_WEIGHTS] = _updated(weights, aside)  # a hook may save during validation
+            checkpoint |= {"state_dict": _updated(weights, self._by_key(module, self._averages)), "ema": self.decay}
+        save(checkpoint, *args, **kwargs)
 
-    def hand_over(self) -> None:
-        """Training is over, and the module becomes the average."""
-        _put(self._averages)
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._averages:
+            trained = {place: _at(place).detach().to("cpu", copy=True) for place in self._averages}
+            _put(self._averages)
+            self._final = WeightSnapshot(pl_module, most=256), self._by_key(pl_module, trained)
+        elif self._resumed:  # nothing was left to train
+            pl_module.load_state_dict(self._resumed, strict=False)
         self._averages = {}
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        """After `fit`, as long as the module is still the average."""
+        if self._final and not self._final[0].changed(pl_module):
+            checkpoint |= {TRAINING_WEIGHTS: _updated(checkpoint["state_dict"], self._final[1]), "ema": self.decay}
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        """The average stays for a checkpoint that is saved on the way out. The Trainer then closes `undo`."""
+        self.on_validation_end(trainer, pl_module)
+
+
+def summary_entry(decay: float | None) -> dict[str, float | None]:
+    return {"ema": decay}
+
+
+def _updated(weights: dict[str, Any], values: dict[str, Tensor]) -> dict[str, Any]:
+    updated = copy.copy(weights)
+    updated.update({key: value for key, value in values.items() if key in weights})
+    return updated
 
 
 def _at(place: Place) -> Tensor:

@@ -13,7 +13,7 @@ class LastStep(Callback):
     def __init__(self) -> None:
         self.validated_at: int | None = None
         self.trained = False
-        self._weights: dict[str, Tensor] = {}
+        self.weights: WeightSnapshot | None = None
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._interval = trainer.log_every_n_steps  # type: ignore[attr-defined]
@@ -32,23 +32,36 @@ class LastStep(Callback):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         trainer.log_every_n_steps = self._interval  # type: ignore[attr-defined]
-        if trainer.precision_plugin.observers.between_steps:  # type: ignore[attr-defined]
-            self._weights = {key: value.to("cpu", copy=True) for key, value in _tensors(pl_module).items()}
+        observers = getattr(trainer.precision_plugin, "observers", None)
+        self.weights = WeightSnapshot(pl_module) if not observers or observers.between_steps else None
 
-    def replaced_weights(self, module: LightningModule) -> dict[str, Tensor]:
-        """The entries of `state_dict` that have changed since the last step."""
-        before, self._weights = self._weights, {}
-        now = _tensors(module) if before else {}
-        return {key: now[key].cpu() for key in before if key in now and not same_values(now[key], before[key])}
+
+class WeightSnapshot:
+    """`most` values of each tensor, spread evenly, or all of them."""
+
+    def __init__(self, module: LightningModule, most: int | None = None) -> None:
+        self._most = most
+        self._values = {key: self._sample(value).to("cpu", copy=True) for key, value in _tensors(module).items()}
+
+    def _sample(self, value: Tensor) -> Tensor:
+        return value.flatten()[:: 1 + value.numel() // self._most] if self._most else value
+
+    def changed(self, module: LightningModule) -> dict[str, Tensor]:
+        """Those entries of `state_dict`, as they are now."""
+        now = {key: value for key, value in _tensors(module).items() if key in self._values}
+        return {
+            key: value.cpu() for key, value in now.items() if not same_values(self._sample(value), self._values[key])
+        }
 
 
 def same_values(first: Tensor, second: Tensor) -> bool:
-    return first.shape == second.shape and torch.equal(first.to(second), second)
+    first = first.to(second)
+    return first.shape == second.shape and bool(((first == second) | ((first != first) & (second != second))).all())
 
 
 def _tensors(module: LightningModule) -> dict[str, Tensor]:
     return {
         key: value
         for key, value in module.state_dict().items()
-        if type(value) is Tensor and value.layout == torch.strided and not value.is_quantized
+        if type(value) is Tensor and value.layout == torch.strided and not value.is_quantized and not value.is_meta
     }

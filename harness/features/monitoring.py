@@ -6,7 +6,6 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from harness.config.settings import Settings
 from harness.data.interface import data_info
 from harness.errors import InputError, require
 from harness.report.metrics import goal_of, is_own, words_of
@@ -22,9 +21,16 @@ class Monitor(Callback):
         save: Saves the current weights as the best.
     """
 
-    def __init__(self, settings: Settings, latest: Mapping[str, float], save: Callable[[Trainer], None]) -> None:
-        self.monitor, self.patience, self.save = settings.monitor or DEFAULT_TAG, settings.patience, save
-        self.goal = settings.monitor_goal or goal_of(self.monitor)
+    def __init__(
+        self,
+        monitor: str | None,
+        goal: str | None,
+        patience: int | None,
+        latest: Mapping[str, float],
+        save: Callable[[Trainer], None],
+    ) -> None:
+        self.monitor, self.patience, self.save = monitor or DEFAULT_TAG, patience, save
+        self.goal = goal or goal_of(self.monitor)
         require(self.goal, f"Should {self.monitor} rise or fall? Pass --monitor_goal max or --monitor_goal min.")
         self.best: dict[str, Any] | None = None
         self.latest, self.waited = latest, 0

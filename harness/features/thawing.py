@@ -6,6 +6,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import BaseFinetuning
 
+from harness.checkpoint.resuming import Resuming
 from harness.internals.trainer import epochs_begun
 
 
@@ -13,11 +14,13 @@ class Thawing(Callback):
     """Goes through the epochs that are past, with copies of the schedule and the optimizers, for what they thaw."""
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        positions = [each.position for each in trainer.callbacks if isinstance(each, Resuming)]  # type: ignore[attr-defined]
+        under_way = any(position and position.batch for position in positions)
         for schedule in trainer.callbacks:  # type: ignore[attr-defined]
             if isinstance(schedule, BaseFinetuning):
                 rehearsal = copy.copy(schedule)
                 vars(rehearsal)["verbose"] = False
                 for optimizer in trainer.optimizers:
                     scratch = torch.optim.SGD([dict(optimizer.param_groups[0])])
-                    for epoch in range(epochs_begun(trainer)):
+                    for epoch in range(epochs_begun(trainer) + under_way):
                         rehearsal.finetune_function(pl_module, epoch, scratch)

@@ -1,17 +1,60 @@
-"""Taking from Lightning the duties that a command-line run has itself: signals, and choosing a checkpoint."""
+"""Private names of what Lightning does around its loops: launching, signals, and choosing a checkpoint."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import Strategy
 
-from harness.internals.patching import Undo, override, undo_all, wrap
+from harness import notices
+from harness.errors import Diverged
+from harness.internals.names import available, find
+from harness.internals.patching import Undo, mix_in, override, undo_all, wrap
+
+
+F = TypeVar("F")
+defaults_from_environment: Callable[[F], F] = find("lightning.pytorch.utilities.argparse._defaults_from_env_vars") or (
+    lambda init: init
+)
+_Spawner: Any = find("lightning.pytorch.strategies.launchers._MultiProcessingLauncher") or type("Absent", (), {})
 
 
 def spawns(strategy: Strategy) -> bool:
     """Whether each call of the Trainer runs in new processes, and returns to this one."""
-    return hasattr(strategy.launcher, "get_extra_results")
+    return isinstance(strategy.launcher, _Spawner)
+
+
+class _Reporting(_Spawner):
+    def _wrapping_function(self, index: int, trainer: Any, function: Any, args: Any, kwargs: Any, *rest: Any) -> None:
+        try:
+            with notices.collected(trainer.record.notices):
+                super()._wrapping_function(index, trainer, function, args, kwargs, *rest)
+        except Diverged as error:  # all ranks raise it together, and torch would pass on its text alone
+            if index == 0:
+                vars(error)["summary"] = _summary(trainer)
+                rest[0].put(error)
+
+    def get_extra_results(self, trainer: Any) -> dict[str, Any]:
+        return super().get_extra_results(trainer) | {"summary": _summary(trainer)}
+
+    def _recover_results_in_main_process(self, output: Any, trainer: Any) -> None:
+        diverged = isinstance(output, Diverged)
+        trainer.record.take_from_worker(vars(output).pop("summary") if diverged else output.extra["summary"])
+        if diverged:
+            raise output
+        super()._recover_results_in_main_process(output, trainer)
+
+
+def _summary(trainer: Any) -> dict[str, Any]:
+    trainer.record.from_worker = {}
+    trainer.record.keep_metrics(trainer)
+    return trainer.summary
+
+
+def report_from_workers(trainer: Trainer) -> None:
+    """Has spawned processes send back their summary, or the news that training diverged."""
+    if spawns(trainer.strategy) and available("spawning", trainer=trainer):
+        mix_in(trainer.strategy.launcher, _Reporting)
 
 
 def leave_signals_alone(trainer: Trainer) -> Undo:

@@ -12,6 +12,30 @@ TABLE: dict[str, tuple[str, str]] = {
     "modes": ("the precision modes, the speed-ups and the health checks are off", ""),
     "loop": ("Lightning's loop keeps its own waits and overhead", ""),
     "ddp": ("DDP keeps its own overhead", ""),
+    "resuming": (
+        "Lightning's own restart takes the place of exact resuming",
+        """
+        trainer._checkpoint_connector._loaded_checkpoint trainer._logger_connector._callback_metrics
+        trainer.fit_loop._load_combined_loader_states trainer.fit_loop._combined_loader trainer.fit_loop._data_fetcher
+        trainer.fit_loop._last_train_dl_reload_epoch trainer.fit_loop._restarting
+        trainer.fit_loop.epoch_loop._skip_next_val trainer.fit_loop.epoch_loop._batches_that_stepped
+        lightning.pytorch.utilities.CombinedLoader._load_state_dicts
+        """,
+    ),
+    "exact evaluation": (
+        "evaluation on several devices may count a sample twice",
+        """
+        trainer.test_loop._max_batches trainer.test_loop._combined_loader trainer.test_loop._evaluation_step
+        trainer.test_loop._store_dataloader_outputs trainer.test_loop._results.update_metrics
+        lightning.pytorch.loops._EvaluationLoop._is_sequential
+        lightning.pytorch.trainer.connectors.logger_connector.result._ResultMetric
+        lightning.pytorch.trainer.connectors.logger_connector.result._Sync
+        """,
+    ),
+    "spawning": (
+        "the summary does not come back from spawned processes",
+        "trainer.strategy.launcher._wrapping_function trainer.strategy.launcher._recover_results_in_main_process",
+    ),
     "replay": ("nothing is replayed", ""),
 }
 

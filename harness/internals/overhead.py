@@ -155,7 +155,7 @@ class _QuickDDP(DistributedDataParallel):
             copy_each(group, torch._utils._unflatten_dense_tensors(flat, group))
 
 
-class _WrapsInQuickDDP(_Base):
+class _WrapsInQuickDDP(DDPStrategy):
     def _setup_model(self, model: nn.Module) -> DistributedDataParallel:
         """Lightning wraps on a side stream, so every gradient would cross streams."""
         # Gradients in the buckets save a copy and a launch for each parameter. A choice of the user's stands.

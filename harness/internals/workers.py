@@ -6,7 +6,7 @@ from functools import partial
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from harness.internals.patching import Undo, replace_in_class
+from harness.internals.patching import Undo, set_attribute
 
 
 def prepare_workers(around_start: Callable[[], AbstractContextManager], first: Callable[[], None]) -> Undo:
@@ -20,7 +20,7 @@ def prepare_workers(around_start: Callable[[], AbstractContextManager], first: C
         with around_start():
             return start(process)
 
-    return replace_in_class(BaseProcess, "start", start_prepared)
+    return set_attribute(BaseProcess, "start", start_prepared)
 
 
 def _after(first: Callable[[], None], work: Callable[..., None], *args: Any, **kwargs: Any) -> None:

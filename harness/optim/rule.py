@@ -49,6 +49,7 @@ class UpdateRule:
     ) -> None:
         self.module, self.counters, self.scaler, self.device = module, counters, counters.scaler, counters.device
         self._optimizers, self._steppers = optimizers, dict[Optimizer, Stepper]()
+        self.raw_steps = 0
         self._sparse = any(getattr(part, "sparse", False) is True for part in module.modules())
         self.gradients = Gradients(module, optimizers, counters, is_narrow)
         self.statistics = RunningStatistics(module)
@@ -228,6 +229,7 @@ class UpdateRule:
     def before_raw_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         """A step hook, for an optimizer that the user's code steps directly. Without gradients, it does nothing."""
         if not self.stepping:
+            self.raw_steps += 1
             overflow = self._overflow(optimizer)
             if not self._updating or overflow.item():
                 for param in parameters_of(optimizer):

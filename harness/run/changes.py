@@ -33,7 +33,7 @@ def changed_settings(origin: Origin, config: Config) -> dict[str, tuple[Any, Any
     if not origin.stored:
         return {}
     old, new = (dict(from_mapping(document, "fit", "")) for document in (origin.stored["config"], config.document))
-    old = dict.fromkeys(("ema", "monitor", "patience")) | old  # which an earlier release did not have
+    old = config.defaults | old  # for options that an earlier release did not have
     return {key: (old[key], new[key]) for key in new if key in old and not _same(old[key], new[key])}
 
 

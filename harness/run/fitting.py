@@ -11,16 +11,15 @@ from lightning.pytorch import Callback, LightningDataModule, LightningModule, Tr
 from lightning.pytorch.callbacks import WeightAveraging
 from torch import Tensor
 
-from harness.checkpoint.resuming import Continuation
 from harness.checkpoint.storage import TRAINING_WEIGHTS, CheckpointFiles
 from harness.cluster.signals import StopRequest
 from harness.config.settings import Settings
 from harness.data.interface import data_info
-from harness.errors import Diverged
+from harness.errors import Diverged, require
 from harness.features.averaging import MovingAverage
 from harness.features.last_step import LastStep, same_values
 from harness.features.monitoring import MisspeltTags, Monitor
-from harness.internals.loops import stopped_early
+from harness.internals.loops import Position, stopped_early
 from harness.notices import notice
 from harness.ranks import gather
 from harness.run.folder import BEST_CHECKPOINT, LAST_CHECKPOINT
@@ -29,36 +28,46 @@ from harness.run.saving import Saver
 from harness.tracking.logger import RunLogger
 
 
-class Fitting:
+class Fitting(Callback):
+    """
+    Attributes:
+        position: Where the checkpoint that it continues was saved.
+        work_left: If false, the loop is not entered.
+    """
+
     def __init__(
         self, settings: Settings, origin: Origin, files: CheckpointFiles, logger: RunLogger, stop: StopRequest
     ) -> None:
         self.settings, self.origin, self.files, self.logger = settings, origin, files, logger
-        self.last_step, self.continuation = LastStep(), Continuation(origin.checkpoint)
-        self.saver = Saver(settings.checkpoint_seconds, files, stop)
-        averaged = origin.checkpoint["state_dict"] if origin.checkpoint and _had_average(origin) else None
-        self.average = MovingAverage(settings.ema, averaged) if settings.ema else None
-        monitored = settings.monitor or settings.patience
-        self.monitor = Monitor(settings, logger.latest, self._save_best) if monitored else None
+        require(
+            not origin.checkpoint or {"loops", "optimizer_states"} <= origin.checkpoint.keys(),
+            "This checkpoint holds weights only, so training cannot continue from it. Use --init_from.",
+        )
+        self.position, self.work_left = origin.checkpoint and Position.of(origin.checkpoint), True
+        self.last_step, self.saver = LastStep(), Saver(settings.checkpoint_seconds, files, stop)
+        self.monitor = None
+        if settings.monitor or settings.patience:
+            self.monitor = Monitor(
+                settings.monitor, settings.monitor_goal, settings.patience, logger.latest, self._save_best
+            )
         self.stopped_early = bool(origin.stored.get("stopped_early"))
         if self.monitor and origin.folder and origin.checkpoint and (origin.folder / BEST_CHECKPOINT).exists():
             self.monitor.continue_from(files.read(origin.folder / BEST_CHECKPOINT).get("harness", {}).get("best"))
         self._scratch: TemporaryDirectory | None = None
+        self._finite_tags = {tag for tag, value in origin.stored.get("metrics", {}).items() if math.isfinite(value)}
 
     @property
     def callbacks(self) -> list[Callback]:
-        return list(
-            filter(None, (self.last_step, self.continuation, self.average, MisspeltTags(), self.monitor, self.saver))
-        )
+        return list(filter(None, (self, self.last_step, MisspeltTags(), self.monitor, self.saver)))
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        devices = len((self.origin.checkpoint or {}).get("random_states", ())) or trainer.world_size
+        require(devices == trainer.world_size, f"This run must continue on {devices} device(s), as it began.")
+        trainer.should_stop = not self.work_left
 
     @property
     def best(self) -> dict[str, Any] | None:
         return self.monitor.best if self.monitor else None
-
-    def complete(self, checkpoint: dict[str, Any], trainer: Trainer) -> None:
-        checkpoint["harness"] |= {"best": self.best, "stopped_early": stopped_early(trainer)}
-        if self.average:
-            self.average.complete(checkpoint, trainer.lightning_module)
 
     def _best_path(self) -> Path:
         if self.saver.locate:
@@ -75,10 +84,9 @@ class Fitting:
         trainer.callbacks = [each for each in trainer.callbacks if not isinstance(each, WeightAveraging)]  # type: ignore[attr-defined]
         if self.last_step.trained:
             self.stopped_early = stopped_early(trainer)
-            replaced = self.last_step.replaced_weights(module)
-            if self.average:
-                self.average.hand_over()
-            elif any(gather(bool(replaced), trainer.world_size)):
+            weights, self.last_step.weights = self.last_step.weights, None
+            replaced = weights.changed(module) if weights and not averages(trainer) else {}
+            if any(gather(bool(replaced), trainer.world_size)):
                 self._keep_replaced(trainer, replaced)
         elif self.origin.checkpoint:
             _load(module, self.origin.checkpoint)
@@ -98,7 +106,7 @@ class Fitting:
                 checkpoint["state_dict"].update(differing)
                 self.files.write(checkpoint, str(path))
 
-    def evaluate_kept_weights(self, trainer: Trainer, evaluate: Callable[[str], None]) -> None:
+    def evaluate_kept_weights(self, trainer: Trainer, evaluate: Callable[[str], None], health_checks: bool) -> None:
         validates = trainer.enable_validation and data_info(trainer.datamodule).has_labelled("val") is not False  # type: ignore[attr-defined]
         # Lightning does not validate when max_steps ends an epoch early.
         if validates and self.last_step.validated_at != trainer.global_step:
@@ -115,11 +123,19 @@ class Fitting:
             evaluate("test")
         for tag, value in self.logger.latest.items():
             if tag.startswith(("val", "test")) and "loss" in tag and not math.isfinite(value):
-                raise Diverged(f"The final weights give a {tag} of {value}. Run `harness diagnose`, or lower --lr.")
+                finding = f"The final weights give a {tag} of {value}."
+                # A batch without labels gives NaN too, but it did so from the start.
+                if health_checks and tag in self._finite_tags:
+                    raise Diverged(f"{finding} Run `harness diagnose`, or lower --lr.")
+                notice(f"{finding} Check that data for missing labels, or run `harness diagnose`.")
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not trainer.sanity_checking:  # which sees only the first batches
+            self._finite_tags |= {tag for tag, value in trainer.callback_metrics.items() if math.isfinite(value)}
 
 
-def _had_average(origin: Origin) -> bool:
-    return bool(origin.stored.get("config", {}).get("ema"))
+def averages(trainer: Trainer) -> bool:
+    return any(isinstance(each, MovingAverage) for each in trainer.callbacks)  # type: ignore[attr-defined]
 
 
 def _load(module: LightningModule, checkpoint: dict[str, Any]) -> None:

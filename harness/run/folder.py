@@ -13,23 +13,20 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import yaml
 from filelock import FileLock, Timeout
 
+from harness.config.yaml_text import dump_yaml
 from harness.errors import InputError
 from harness.files import write_text
 
 LOGS = "lightning_logs"
 CONFIG = "config.yaml"
 SUMMARY = "summary.json"
+JOB = ".slurm-job"
 LAST_CHECKPOINT = Path("checkpoints", "last.ckpt")
 BEST_CHECKPOINT = Path("checkpoints", "best.ckpt")
 # The other processes of a killed run hold its lock for up to five more seconds.
 _LOCK_WAIT_S = 8
-
-
-def config_text(document: dict[str, Any]) -> str:
-    return yaml.safe_dump(document, sort_keys=False, allow_unicode=True)
 
 
 def read_summary(folder: Path) -> dict[str, Any]:
@@ -67,7 +64,7 @@ def claim_folder(root: Path, document: dict[str, Any], fill: Callable[[Path], ob
     draft = logs / f".starting-{uuid.uuid4().hex}"
     try:
         draft.mkdir(parents=True)
-        write_text(draft / CONFIG, config_text(document))
+        write_text(draft / CONFIG, dump_yaml(document))
         fill(draft)
         numbers = [path.name.removeprefix("version_") for path in logs.glob("version_*")]
         for number in itertools.count(max(map(int, filter(str.isdigit, numbers)), default=-1) + 1):
@@ -119,3 +116,14 @@ def followed(folder: Path) -> Iterator[Callable[[], Path | None]]:
         yield locate
     finally:
         os.close(handle)
+
+
+def earlier_run(root: Path, mark: str) -> Path | None:
+    """That a requeued job began. Within one attempt, a repeated command is a new run unless SLURM stopped it."""
+    marked = [path for path in (root / LOGS).glob(f"[!.]*/{JOB}") if os.access(path, os.R_OK)]
+    own = [path for path in marked if path.read_bytes() == mark.encode()]
+    if not own:
+        return None
+    folder = max(own, key=lambda path: path.stat().st_mtime_ns).parent
+    restarted = os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
+    return folder if restarted or read_summary(folder).get("signal") not in (None, "SIGINT") else None

@@ -6,17 +6,17 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from harness.cluster.slurm import JOB
+from harness.config.yaml_text import dump_yaml
 from harness.errors import HarnessError, InputError
 from harness.files import persist, replacing, write_json, write_text
 from harness.notices import notice
 from harness.run.folder import (
     CONFIG,
+    JOB,
     LAST_CHECKPOINT,
     LOGS,
     SUMMARY,
     claim_folder,
-    config_text,
     followed,
     locked,
     read_summary,
@@ -79,7 +79,7 @@ class Output:
     def _replace_lost_folder(self) -> None:
         lost = self._path
         if not lost.exists():
-            write_text(lost / CONFIG, config_text(self.document))
+            write_text(lost / CONFIG, dump_yaml(self.document))
             self._hold(lost)
         else:  # another run has taken its name
             self._hold(claim_folder(self.root, self.document))
@@ -104,7 +104,7 @@ class Output:
     def _write_config(self) -> None:
         if not self._config_written:
             (self._path / SUMMARY).unlink(missing_ok=True)  # it would be stale if this run were killed
-            write_text(self._path / CONFIG, config_text(self.document))
+            write_text(self._path / CONFIG, dump_yaml(self.document))
             self._config_written = True
 
     def leaves_no_trace(self, error: BaseException | None, trained: bool) -> bool:

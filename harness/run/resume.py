@@ -9,6 +9,7 @@ import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
+from harness.checkpoint.migrations import average_decay
 from harness.checkpoint.storage import read_checkpoint
 from harness.checkpoint.weight_files import WeightFile, read_weights
 from harness.config.imports import announcing
@@ -19,10 +20,17 @@ from harness.errors import require
 from harness.notices import notice
 from harness.precision.modes import find_mode
 from harness.run.folder import CONFIG, LAST_CHECKPOINT, kept_checkpoint, pasteable, read_summary, revision
+from harness.trainer import TRAINING_OPTIONS
 
-_TRAINING_ONLY = """
-cuda_graph compile loss_scale test_after_fit init_from ema monitor monitor_goal patience data.transform
-"""
+_TRAINING_ONLY = (
+    *TRAINING_OPTIONS,
+    "test_after_fit",
+    "init_from",
+    "monitor",
+    "monitor_goal",
+    "patience",
+    "data.transform",
+)
 
 
 @dataclass(frozen=True)
@@ -56,6 +64,14 @@ class Origin:
         """A description of the images that the initial weights were trained on."""
         return self.initial.data if self.initial else None
 
+    def to_load(self, training: bool) -> dict[str, Any] | None:
+        """What the Trainer is given. A run restores its own position from stock Lightning's checkpoints too."""
+        if self.checkpoint is None:
+            return None
+        if training:
+            return {"random_states": []} | self.checkpoint
+        return {key: value for key, value in self.checkpoint.items() if key not in ("loops", "callbacks")}
+
     def configure(self, command: str, options: Options) -> Config:
         with self.naming_imports():
             return Config(command, options, self.distrusted)
@@ -76,7 +92,7 @@ def find_origin(command: str, options: Options) -> tuple[Origin, Options]:
     if folder is not None:
         require(folder.exists(), f"{folder} does not exist. Give --resume the folder that fit named.")
         require((folder / CONFIG).is_file(), f"{folder} is not a run folder. Give one like lightning_logs/version_0.")
-        document = read_yaml(folder / CONFIG)
+        document = read_yaml(folder / CONFIG, as_typed=True)
         path = folder / LAST_CHECKPOINT if command == "fit" else kept_checkpoint(folder, document)
         if command == "fit" and not path.exists():
             notice(f"{folder} has no checkpoint yet, so training starts from the beginning.")
@@ -90,7 +106,7 @@ def find_origin(command: str, options: Options) -> tuple[Origin, Options]:
     if command != "fit" and stored and last(options, "model"):
         stored = distrusted = _without_code(stored, options)
     if command != "fit" and path:
-        _say_which_weights(own, path, folder)
+        _say_which_weights(checkpoint or {}, path, folder)
     options = stored + options
     initial = single(options, "init_from")
     require(
@@ -101,7 +117,7 @@ def find_origin(command: str, options: Options) -> tuple[Origin, Options]:
         folder,
         path,
         checkpoint,
-        initial=read_weights(Path(initial).expanduser()) if initial and not checkpoint else None,
+        initial=_initial_weights(Path(initial).expanduser()) if initial and not checkpoint else None,
         data_given=last(options[len(stored) :], "data") is not None,
         distrusted=distrusted,
         summary=read_summary(folder) if folder else {},
@@ -109,11 +125,15 @@ def find_origin(command: str, options: Options) -> tuple[Origin, Options]:
     ), options
 
 
+def _initial_weights(path: Path) -> WeightFile:
+    return read_weights(kept_checkpoint(path, read_yaml(path / CONFIG)) if (path / CONFIG).is_file() else path)
+
+
 def _still_applying(stored: Options, command: str, given: Options) -> Options:
     if command != "fit":
         kept = ("trainer.default_root_dir",)
         stored = [(key, value) for key, value in stored if not key.startswith("trainer.") or key in kept]
-        stored = without(stored, _TRAINING_ONLY.split())
+        stored = without(stored, _TRAINING_ONLY)
         if last(given, "data") not in (None, "synthetic"):
             stored = without(stored, ["data.samples"])
     if (precision := single(given, "precision")) and find_mode(precision).name != last(stored, "precision"):
@@ -129,14 +149,14 @@ def _without_code(stored: Options, given: Options) -> Options:
     return without(stored, unused)
 
 
-def _say_which_weights(stored: dict[str, Any], path: Path, folder: Path | None) -> None:
-    if folder and path != folder / LAST_CHECKPOINT and (best := stored.get("best")):
+def _say_which_weights(checkpoint: dict[str, Any], path: Path, folder: Path | None) -> None:
+    if folder and path != folder / LAST_CHECKPOINT and (best := checkpoint.get("harness", {}).get("best")):
         notice(
             f"Using the best weights, from step {best['step']:,} ({best['monitor']} {best['value']:.4g}). "
             f"For the last ones, pass --ckpt_path {pasteable(folder / LAST_CHECKPOINT)}."
         )
-    if decay := stored.get("config", {}).get("ema"):
-        notice(f"The weights are the moving average that --ema {decay} kept.")
+    if decay := average_decay(checkpoint):
+        notice(f"The weights are a moving average, with the decay {decay}.")
 
 
 def check_weights_fit(origin: Origin, module: LightningModule, model_name: str) -> None:

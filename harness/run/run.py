@@ -8,22 +8,41 @@ from typing import Any
 from lightning.pytorch import Callback
 
 from harness import notices
-from harness.cluster.takeover import taking_over
+from harness.callbacks import cadence
+from harness.checkpoint.initial_weights import InitialWeights
+from harness.checkpoint.migrations import average_decay
+from harness.checkpoint.storage import CHECKPOINT_FORMAT, CheckpointFiles
+from harness.cluster.signals import StopRequest
 from harness.config.options import Options
+from harness.data.interface import data_info
 from harness.errors import Diverged, HarnessError, naming_flags
 from harness.export.predictions import save_predictions
+from harness.features.averaging import summary_entry
+from harness.internals.loops import stopped_early
 from harness.ranks import gather
 from harness.report.metrics import stage_of
-from harness.run.failures import explained
+from harness.run.assembly import build_data, build_module, check_splits
+from harness.run.changes import check_changes, has_work_left
+from harness.run.fitting import Fitting
 from harness.run.folder import locked, revision
 from harness.run.output import Output
-from harness.run.parts import RunParts
-from harness.run.summary import hyperparameters, run_label, summarise
+from harness.run.resume import check_weights_fit, find_origin
+from harness.run.summary import explained, hyperparameters, run_label, summarise
+from harness.run.trainer_setup import build_trainer, data_request, requeue_signal, taking_over
+from harness.step.observers import mark_passive
 from harness.tracking.class_results import save_class_results
+from harness.tracking.logger import RunLogger
+from harness.trainer import as_list
 
 
-class Run(RunParts):
-    """Nothing is written until `execute`. `job` marks a new folder as a SLURM job's."""
+class Run:
+    """Building it checks the request and loads the data. Nothing is written until `execute`.
+
+    Args:
+        observers: Passive callbacks of the harness's own, which replace default ones of their type.
+        callbacks: The user's, beside those that the options describe.
+        job: Marks a new folder as a SLURM job's.
+    """
 
     def __init__(
         self,
@@ -36,8 +55,56 @@ class Run(RunParts):
         self.summary: dict[str, Any] = {}
         self.predictions: Path | None = None
         self._output: Output | None = None
-        self._job = job
-        super().__init__(command, options, observers, callbacks)
+        self.command, self._request, self._job = command, (options, observers, callbacks), job
+        self._prepare()
+
+    def _prepare(self) -> None:
+        options, observers, callbacks = self._request
+        with naming_flags(), notices.collected() as self._early_notices:
+            self.origin, options = find_origin(self.command, options)
+            self.config = self.origin.configure(self.command, options)
+            try:
+                with self.origin.naming_imports():
+                    self._assemble(observers, callbacks)
+            except Exception as error:
+                raise explained(error, self.config)  # noqa: B904 - it may be the same error
+
+    def _assemble(self, observers: Sequence[Callback], callbacks: Sequence[Callback]) -> None:
+        config, origin, fitting = self.config, self.origin, self.command == "fit"
+        if fitting:
+            check_changes(origin, config)
+        elif not (origin.checkpoint or origin.initial) and self.command != "diagnose":
+            notices.notice("No --resume or --ckpt_path was given, so the weights are as the model creates them.")
+        arguments = config.instantiate_arguments()
+        self._given = given = arguments["trainer"]
+        given["callbacks"] = [*as_list(given["callbacks"]), *callbacks]
+        self.logger, self.stop = (
+            RunLogger(lambda: cadence.logged_step(self.trainer)),
+            StopRequest(requeue_signal(given)),
+        )
+        self.files = CheckpointFiles(self._complete, origin.to_load(fitting))
+        self.initial = InitialWeights(origin.initial) if origin.initial else None
+        self.fitting = Fitting(config.settings, origin, self.files, self.logger, self.stop) if fitting else None
+        own = [*filter(None, [self.initial]), *observers, *(self.fitting.callbacks if self.fitting else ())]
+        self.trainer = build_trainer(config, given, list(map(mark_passive, own)), self.files, self.logger)
+        self.precision = self.trainer.precision_plugin
+        self.data = build_data(config, arguments, origin, data_request(config, self.trainer))
+        check_splits(config, self.data, self.trainer)
+        self.module = build_module(config, arguments["model"], self.data, origin)
+        check_weights_fit(origin, self.module, config.model_choice.name)
+        if self.fitting and (position := self.fitting.position):
+            self.fitting.work_left = has_work_left(origin, config, position, self.trainer)
+
+    def _complete(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["harness"] = {
+            "format": CHECKPOINT_FORMAT,
+            "precision": self.config.mode.name,
+            "config": self.config.document,
+            "metrics": self.logger.latest,
+            "data": data_info(self.data).describe() or None,
+        }
+        if self.fitting:
+            checkpoint["harness"] |= {"best": self.fitting.best, "stopped_early": stopped_early(self.trainer)}
 
     def execute(
         self, folder: Path | None = None, write: bool = True, then: Callable[[], None] | None = None
@@ -88,7 +155,7 @@ class Run(RunParts):
                 output.begin_in(folder)
             else:
                 output.begin_new(self.origin.path if self.fitting else None, self._job)
-            position = self.fitting and self.fitting.continuation.position
+            position = self.fitting and self.fitting.position
             step, draws = position.logged_steps if position else 0, self._given["logger"] is not False
             self.logger.open(output.locate(), output.open_events(run_label(self.config), step) if draws else None)
             self.files.on_saved = output.on_saved
@@ -105,7 +172,7 @@ class Run(RunParts):
             self.fitting.train(trainer, module, self.data)
             if self._idle and not self._tests_anew:
                 return
-            self.fitting.evaluate_kept_weights(trainer, self.evaluate)
+            self.fitting.evaluate_kept_weights(trainer, self.evaluate, self.config.trainer_options["health_checks"])
         elif self.command == "diagnose":
             if origin.checkpoint:
                 module.load_state_dict(origin.checkpoint["state_dict"], strict=module.strict_loading)
@@ -131,7 +198,7 @@ class Run(RunParts):
     def _idle(self) -> bool:
         """Whether this is a finished run with nothing left to train."""
         finished = self.origin.summary.get("status") == "finished"
-        return bool(self.fitting and not self.fitting.continuation.work_left and finished and self.folder)
+        return bool(self.fitting and not self.fitting.work_left and finished and self.folder)
 
     @property
     def _tests_anew(self) -> bool:
@@ -143,12 +210,13 @@ class Run(RunParts):
         self.summary = summarise(self.config, self.trainer, self.data, error) | {
             "checkpoint": origin.path and str(origin.path),
             "init_from": self.initial and self.initial.account,
-            "ema": self.config.settings.ema if fitting else origin.stored.get("config", {}).get("ema"),
             "best": fitting.best if fitting else None,
             "stopped_early": bool(fitting and fitting.stopped_early),
             "metrics": self.logger.latest,
             "notices": list(dict.fromkeys(said)),
         }
+        if not fitting:
+            self.summary |= summary_entry(average_decay(origin.checkpoint or {}))
         if self._idle and not error:
             tests = {tag: value for tag, value in self.logger.latest.items() if stage_of(tag) == "test"}
             earlier = origin.summary | {"metrics": tests | origin.summary.get("metrics", {})}

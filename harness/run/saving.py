@@ -7,11 +7,10 @@ from pathlib import Path
 from lightning.pytorch import LightningModule, Trainer
 
 from harness.checkpoint.storage import CheckpointFiles
-from harness.cluster.agreement import Votes
+from harness.cluster.agreement import Consensus
 from harness.cluster.signals import StopRequest
-from harness.internals.loops import call_when_settled, close_short_epoch
+from harness.internals.loops import call_when_settled, loader_is_spent
 from harness.internals.trainer import accumulating
-from harness.notices import notice
 from harness.run.folder import LAST_CHECKPOINT, pasteable
 from harness.scoped import Scoped
 
@@ -31,27 +30,21 @@ class Saver(Scoped):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         def after_batch() -> None:
-            if not accumulating(trainer) and not trainer.is_last_batch and self._votes.due():
+            if not accumulating(trainer) and not trainer.is_last_batch and self._consensus.due():
                 self._settle(trainer, self.interval_s)
 
         def after_epoch() -> None:
-            if (batches := close_short_epoch(trainer)) is not None:
-                notice(
-                    f"The training loader ended after {batches:,} of the {trainer.num_training_batches:,} batches "
-                    "that its length promised, so Lightning skips the validation and the scheduler steps at the end "
-                    "of such an epoch. Correct its __len__, or remove it."
-                )
-            if trainer.is_last_batch:
+            if loader_is_spent(trainer):
                 self._settle(trainer, min(self.interval_s, _TRAINING_PER_SAVE * self._save_s))
 
         self._saved_at, self._saved_batch = time.monotonic(), -2
-        self._votes = Votes(trainer.world_size, self.interval_s)
+        self._consensus = Consensus(trainer.world_size, self.interval_s)
         self.undo.callback(call_when_settled(trainer, after_batch, after_epoch))
         self.stop.deferred = True
 
     def _settle(self, trainer: Trainer, wait_s: float) -> None:
         now = time.monotonic()
-        signum, due = self._votes.maximum(
+        signum, due = self._consensus.maximum(
             [self.stop.signum, self.locate is not None and now - self._saved_at >= wait_s]
         )
         self.stop.signum = signum or self.stop.signum
@@ -70,7 +63,7 @@ class Saver(Scoped):
         return self.stop.error(self.stop.signum, advice)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.stop.signum = self._votes.maximum([self.stop.signum])[0] or self.stop.signum
+        self.stop.signum = self._consensus.maximum([self.stop.signum])[0] or self.stop.signum
         if self._saved_batch != trainer.fit_loop.total_batch_idx:
             self._save(trainer)
 

@@ -1,28 +1,35 @@
-"""The Trainer's arguments, with the harness's defaults."""
+"""A command's Trainer: its defaults, and the duties that the run takes over from it."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback
+from lightning.pytorch.accelerators import CUDAAccelerator, MPSAccelerator
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.plugins import CheckpointIO, Precision
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from harness.checkpoint.storage import is_remote
-from harness.cluster.evaluation import ExactEvaluation
 from harness.cluster.launch import layout
-from harness.cluster.signals import slurm_warning
+from harness.cluster.signals import held, slurm_warning
 from harness.config.parser import Config
+from harness.data.cache.workers import obey_parent_alone
 from harness.data.interface import DataRequest
 from harness.errors import InputError, require
-from harness.internals.connectors import spawns
+from harness.internals.connectors import excuse_write_errors, leave_signals_alone, load_only_what_is_named, spawns
+from harness.internals.workers import prepare_workers
+from harness.models.catalogue import find_network
 from harness.notices import notice
-from harness.step.observers import is_own_network, is_passive
+from harness.step.hardware import suits_channels_last
+from harness.step.observers import is_passive, mark_passive
+from harness.step.strategy import takes_modes
 from harness.tracking.logger import RunLogger
 from harness.tracking.progress_bar import Progress
-from harness.trainer import Trainer, as_list, takes_modes
+from harness.trainer import Trainer, as_list
 
 DEFAULT_EPOCHS = 5
 _NOT_NEGATIVE = """
@@ -41,7 +48,7 @@ def build_trainer(
     require(takes_modes(given["strategy"]), unworkable)
     callbacks = [*callbacks, *as_list(given["callbacks"])]
     if given["enable_progress_bar"] is not False and not any(isinstance(each, ProgressBar) for each in callbacks):
-        callbacks.append(Progress(logger))
+        callbacks.append(mark_passive(Progress(logger)))
     arguments: dict[str, Any] = given | (layout() if given["devices"] == 1 else {})
     arguments |= {
         "callbacks": callbacks,
@@ -57,16 +64,14 @@ def build_trainer(
         raise
     except (MisconfigurationException, ValueError, TypeError, RuntimeError, ImportError) as error:
         reason = " ".join(str(error).split())
-        if any(word in reason.lower() for word in ("gpu", "cuda")):
-            raise InputError(
+        if _lacks_gpus(arguments):
+            reason = (
                 f"The GPU that was asked for is not there: {reason} Change --trainer.devices or --trainer.accelerator."
-            ) from None
+            )
         raise InputError(reason) from None
     if given["log_every_n_steps"] is None and trainer.strategy.root_device.type == "cpu":
         trainer.log_every_n_steps = 10  # type: ignore[attr-defined]
     require(not spawns(trainer.strategy), unworkable)
-    if trainer.world_size > 1:
-        trainer.callbacks.append(ExactEvaluation())  # type: ignore[attr-defined]
     return trainer
 
 
@@ -77,37 +82,33 @@ def requeue_signal(given: dict[str, Any]) -> int | None:
     return slurm_warning()
 
 
+def _lacks_gpus(arguments: dict[str, Any]) -> bool:
+    kinds = {"cuda": [CUDAAccelerator], "mps": [MPSAccelerator], "gpu": [CUDAAccelerator, MPSAccelerator]}
+    there = [kind for kind in kinds.get(str(arguments["accelerator"]), kinds["gpu"]) if kind.is_available()]
+    if not there or arguments["accelerator"] not in (*kinds, "auto"):
+        return arguments["accelerator"] in kinds
+    try:
+        there[0].parse_devices(1 if arguments["devices"] == "auto" else arguments["devices"])
+    except MisconfigurationException:
+        return True
+    return False
+
+
 def _own_arguments(config: Config) -> dict[str, Any]:
-    settings = config.settings
-    if settings.compile and config.command != "fit":
+    options = config.trainer_options
+    if options["compile"] and config.command != "fit":
         notice("Compilation is off: it applies to training only.")
-    return {
-        "precision": config.mode.name,
-        "loss_scale": config.loss_scale,
-        "keep_fp32": settings.keep_fp32,
-        "cuda_graph": settings.cuda_graph,
-        "compile": settings.compile,
-        "channels_last": _channels_last(config),
-        "tf32": settings.tf32,
-    }
-
-
-def _channels_last(config: Config) -> bool | None:
-    """The built-in networks are known to work so, and to gain on a CPU too."""
-    chosen = config.settings.channels_last
-    return True if chosen is None and _own_network(config) else chosen
-
-
-def _own_network(config: Config) -> bool:
-    return config.model_choice.built_in and is_own_network(config.model_choice.name)
+    return options | {"precision": config.mode.name}
 
 
 def data_request(config: Config, trainer: Trainer) -> DataRequest:
     """The form of batch that saves the most work, for the harness's own data."""
-    unseen = _own_network(config) and all(map(is_passive, trainer.callbacks))  # type: ignore[attr-defined]
+    known = config.model_choice.built_in and find_network(config.model_choice.name).fixed_python
+    unseen = known and all(map(is_passive, trainer.callbacks))
     # A built-in network starts with a convolution, for which autocast would narrow the images anyway.
-    dtype = config.mode.compute if unseen and not config.settings.keep_fp32 else config.mode.weights
-    layout = bool(_channels_last(config))
+    dtype = config.mode.compute if unseen and not config.trainer_options["keep_fp32"] else config.mode.weights
+    asked = config.trainer_options["channels_last"]
+    layout = known and suits_channels_last(trainer.strategy.root_device) if asked is None else asked
     return DataRequest(dtype=getattr(torch, dtype), channels_last=layout, seed=config.seed, in_place=unseen)
 
 
@@ -130,3 +131,19 @@ def _refuse_impossible(given: dict[str, Any]) -> None:
     for plugin in as_list(given["plugins"]):
         own = isinstance(plugin, Precision | CheckpointIO)
         require(not own, f"{type(plugin).__name__} cannot replace the harness's own plugin. Use --precision.")
+
+
+@contextmanager
+def taking_over(trainer: Trainer, signals: Collection[int]) -> Iterator[None]:
+    with ExitStack() as undo:
+        undo.callback(leave_signals_alone(trainer))
+        undo.callback(load_only_what_is_named(trainer))
+        # A signal to the whole job reaches the workers too, and the step under way still needs them.
+        undo.callback(prepare_workers(partial(held, signals), partial(obey_parent_alone, 0)))
+        for logger in trainer.loggers[1:]:  # the first is the run's own
+            undo.callback(excuse_write_errors(logger, partial(_tell, type(logger).__name__)))
+        yield
+
+
+def _tell(logger: str, error: OSError) -> None:
+    notice(f"{logger} could not write ({error.strerror or error}), so it may lack some values. Training goes on.")

@@ -43,10 +43,6 @@ def has_fixed_python(module: LightningModule) -> bool:
     return type(module) is Classifier and module.fixed_python
 
 
-def is_own_network(name: str) -> bool:
-    return not name.lower().startswith("timm:")
-
-
 @dataclass(frozen=True)
 class Observers:
     """

@@ -40,9 +40,8 @@ class EventFile:
         self.path = folder / EVENT_FILES.replace("*", unique)
         self._events = deque([Event(wall_time=time.time(), file_version="brain.Event:2")])
         if resume_step is not None:
-            self.add_event(
-                Event(wall_time=time.time(), step=resume_step, session_log=SessionLog(status=SessionLog.START))
-            )
+            restart = Event(wall_time=time.time(), step=resume_step, session_log=SessionLog(status=SessionLog.START))
+            self._events += [restart, restart]  # TensorBoard takes the first that it sees for the run's beginning
         self._unwritten, self._failing = bytearray(), False
         self._file: io.FileIO | None = None
         self._lock, self._finished = threading.Lock(), threading.Event()

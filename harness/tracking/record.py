@@ -3,25 +3,54 @@
 import platform
 import time
 from importlib.metadata import PackageNotFoundError, version
-from typing import Any
+from typing import Any, cast
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
 import harness
+from harness import notices
 from harness.callbacks import nvml
 
 SUMMARY_FORMAT = 1
 
 
 class Record(Callback):
-    """Keeps each tag's last value, which Lightning forgets from one call to the next, and the time of training."""
+    """Keeps how the last call went, the time of training, and each tag's last value, which Lightning forgets.
+
+    Attributes:
+        from_worker: The summary of the first of the processes that Lightning spawned to do the work.
+    """
 
     def __init__(self) -> None:
+        self.command = self.status = self.error = cast(str | None, None)
+        self.notices: list[str] = []
         self.metrics: dict[str, float] = {}
         self.train_seconds: float | None = None
         self.first_step = 0
+        self.from_worker: dict[str, Any] = {}
+
+    @contextmanager
+    def call(self, trainer: Trainer, command: str) -> Iterator[None]:
+        self.command, self.status, self.error = command, "finished", None
+        with notices.collected(self.notices):
+            try:
+                yield
+            except BaseException as error:
+                stopped = isinstance(error, KeyboardInterrupt | SystemExit)
+                self.status, self.error = getattr(error, "run_status", "interrupted" if stopped else "failed"), str(error)
+                raise
+            finally:
+                self.keep_metrics(trainer)
+
+    def take_from_worker(self, summary: dict[str, Any]) -> None:
+        """A worker that evaluates knows nothing of the training before it."""
+        earlier, self.notices[:] = self.from_worker, summary["notices"]
+        news = {"metrics": earlier.get("metrics", {}) | summary["metrics"], "notices": summary["notices"]}
+        self.from_worker = (earlier if earlier and self.command != "fit" else summary) | news
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._began, self.first_step = time.perf_counter(), trainer.global_step

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Su
 from torchmetrics import CatMetric, MeanMetric, MetricCollection, R2Score, SpearmanCorrCoef
 
 import harness
-from harness.cluster.evaluation import Deal, ExactEvaluation
+from harness.cluster.evaluation import Deal
 from tests.helpers import quiet_trainer
 from tests.run.processes import ended, free_port, in_new_process
 
@@ -96,7 +96,7 @@ class Talks(L.LightningModule):
 
 def evaluate(rank):
     module = Talks()
-    trainer = quiet_trainer(harness.Trainer, devices=RANKS, strategy="ddp", max_epochs=2, callbacks=[ExactEvaluation()])
+    trainer = quiet_trainer(harness.Trainer, devices=RANKS, strategy="ddp", max_epochs=2)
     trainer.fit(module, DataLoader(numbers(6)))
     in_fit = {name: float(value) for name, value in trainer.callback_metrics.items()}
     step = float(trainer.logged_metrics["synced_step/dataloader_idx_1"])

@@ -15,16 +15,19 @@ INLINE = "{" + ", ".join(LAUGHS.splitlines()) + "}"
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (LAUGHS, "over 1 MiB once its aliases"),
-        (MERGES, "over 1 MiB once its aliases"),
-        (f"model.optimizer_args: '{INLINE}'", "over 1 MiB once its aliases"),
+        (LAUGHS, "once its aliases are written out"),
+        (MERGES, "once its aliases are written out"),
+        (f"model.optimizer_args: '{INLINE}'", "once its aliases are written out"),
         ("model: &loop {init_args: *loop}", "an alias contains itself"),
         ("keep_fp32: &loop [*loop]", "an alias contains itself"),
         ("lr: " + "[" * 40 + "]" * 40, "over 32 levels"),
         ("lr: " + "[" * 5000 + "]" * 5000, "over 32 levels"),
+        ("keep_fp32: [" + "1, " * 150_000 + "]", "over 25,000 values"),
+        ("keep_fp32: '[" + "1, " * 150_000 + "]'", "over 25,000 values"),
+        (f"a: &a {'x' * 2**16}\nb: [{'*a, ' * 20}]", "over 1 MiB once its aliases"),
         ("{model: bad.yaml, init_args: bad.yaml}", "names itself"),
     ],
-    ids=range(8),
+    ids=range(11),
 )
 def test_a_config_is_bounded_once_its_aliases_are_written_out(text, message):
     Path("bad.yaml").write_text(text)
@@ -33,7 +36,7 @@ def test_a_config_is_bounded_once_its_aliases_are_written_out(text, message):
 
 
 def test_so_are_flags_and_stored_configs():
-    with pytest.raises(InputError, match="optimizer_args is over 1 MiB"):
+    with pytest.raises(InputError, match="optimizer_args holds over 25,000 values"):
         from_arguments(["--model.optimizer_args", INLINE], "fit")
     stored = {"model": {}}
     stored["model"]["init_args"] = stored

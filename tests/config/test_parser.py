@@ -12,6 +12,7 @@ import yaml
 
 from harness.config.options import from_arguments, from_mapping
 from harness.config.parser import Config
+from harness.config.yaml_text import dump_yaml
 from tests.subjects import Regression
 
 
@@ -95,3 +96,17 @@ def test_defaults_that_yaml_cannot_hold_are_left_to_python():
     for arguments in arguments_now_and_when_resumed("--model", f"{__name__}.OddDefaults", *swa):
         assert arguments["model"] == {"width": 3}
         assert arguments["trainer"]["callbacks"][0]._device == torch.device("cpu")
+
+
+@pytest.mark.parametrize("text", ["1e-3", "007", "1.10", "no", "2024-01-01", "1_000", "0x1F"])
+def test_text_stays_as_it_was_typed(text):
+    Path("typed.yaml").write_text(f"name: {text}\nmodel:\n  optimizer: {text}\n  lr: 1e-3\n  batch_size: 010")
+    model = ["--model", "tests.subjects.Regression"]
+    Path("saved.yaml").write_text(
+        dump_yaml(Config("fit", from_arguments([*model, "-c", "typed.yaml"], "fit")).document)
+    )
+    flags = ["--name", text, "--optimizer", text, "--lr", "1e-3", "--batch_size", "010"]
+    for words in (flags, ["-c", "typed.yaml"], ["-c", "saved.yaml"]):
+        config = Config("fit", from_arguments([*model, *words], "fit"))
+        given = config.instantiate_arguments()["model"]
+        assert (config.settings.name, given["optimizer"], given["lr"], given["batch_size"]) == (text, text, 0.001, 10)

@@ -12,6 +12,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 from harness import files
 from harness.checkpoint.storage import read_checkpoint
@@ -53,6 +54,18 @@ def test_curves_stay_in_order_after_a_resume_on_a_host_whose_clock_is_behind():
     first.rename(first.with_name("events.out.tfevents.9000000000.zebra.1.0"))
     assert cli(f"fit --resume {RUN} --trainer.max_steps 4") == 0
     assert [step for step, _ in curve("train/loss")] == [0, 1, 2, 3]
+
+
+def test_steps_that_a_kill_lost_are_drawn_once():
+    line = f"fit {TINY} --trainer.log_every_n_steps 1 --trainer.max_steps"
+    saved = (run(f"{line} 2").folder / "checkpoints/last.ckpt").read_bytes()
+    killed = run(f"{line} 5").folder
+    (killed / "checkpoints/last.ckpt").write_bytes(saved)
+    (killed / "summary.json").unlink()
+    run(f"fit --resume {killed}")
+    (home,) = {path.parent for path in killed.rglob("events*")}
+    drawn = EventAccumulator(str(home), {"tensors": 0}).Reload().Tensors("train/loss")
+    assert [event.step for event in drawn] == [0, 1, 2, 3, 4]
 
 
 @pytest.mark.parametrize(("name", "status", "step"), [("SIGTERM", 143, 1), ("SIGINT", 130, 3), ("SIGTERM", 143, 6)])
@@ -136,20 +149,20 @@ def test_a_changed_folder_is_refused_and_a_moved_one_is_not():
 
 
 @pytest.mark.parametrize(
-    ("data", "stop", "exact"),
+    ("data", "stop"),
     [
-        ("--model.shuffle true", 12, True),
-        ("--model.shuffle true", 5, False),
-        (f"--data {SUBJECTS}:Points", 5, True),
-        (f"--data {SUBJECTS}:Points", 17, True),
+        ("--model.shuffle true", 12),
+        ("--model.shuffle true", 5),
+        (f"--data {SUBJECTS}:Points", 5),
+        (f"--data {SUBJECTS}:Points", 17),
     ],
 )
-def test_a_users_loader_resumes_exactly_or_says_that_it_cannot(data, stop, exact):
+def test_a_users_loader_resumes_exactly(data, stop):
     line = f"fit --model {SUBJECTS}:Regression --precision 16-master {data}"
     run(f"{line} --trainer.max_steps {stop}")
     notices = run(f"fit --resume {RUN} --trainer.max_steps 30").summary["notices"]
-    assert any("cannot be restored" in text for text in notices) != exact
-    assert torch.equal(flat(weights()), flat(weights(run(f"{line} --trainer.max_steps 30").folder))) == exact
+    assert not any("cannot be restored" in text for text in notices)
+    assert torch.equal(flat(weights()), flat(weights(run(f"{line} --trainer.max_steps 30").folder)))
     assert subjects.Regression.load_from_checkpoint(LAST).first.weight.dtype == torch.float32
 
 
