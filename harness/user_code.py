@@ -1,8 +1,8 @@
 """Whose code a file holds."""
 
+import inspect
 import os
 import site
-import sys
 import sysconfig
 from collections.abc import Iterable
 from functools import cache
@@ -42,8 +42,9 @@ def owner_of(file: str) -> Owner:
     return "framework" if generated or file.startswith(pythons) else "user"
 
 
-def file_of(kind: type) -> str:
-    return getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
+def file_of(defined: object) -> str:
+    """Of a class, a function or a module."""
+    return getattr(inspect.getmodule(defined), "__file__", None) or ""
 
 
 def innermost_line(frames: Iterable[tuple]) -> str | None:

@@ -3,20 +3,21 @@
 from collections import Counter
 from collections.abc import Callable, Hashable
 
-from harness.graphs.recorder import Recorder, Replay
+from harness.graphs.obstacles import NotReplayable
+from harness.graphs.recorder import Pool, Recorder, Replay
 
 _SIGHTINGS = 2
 _MAX_GRAPHS = 32
 _MAX_KEYS = 256
 
 
-class SteadyWork:
+class KeyedWork:
     """Work runs eagerly until its key has come up twice, and is then captured and replayed under that key."""
 
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
         self.replays: Counter[str] = Counter()
-        self._pool = recorder.new_pool()
+        self._pool = Pool()
         self._graphs: dict[Hashable, Replay] = {}
         self._sightings: Counter[int] = Counter()
         self._failed: set[str] = set()
@@ -42,6 +43,6 @@ class SteadyWork:
             self._sightings.clear()
         try:
             self._graphs[key] = self.recorder.capture(work, self._pool)[0]
-        except RuntimeError:
+        except (RuntimeError, NotReplayable):
             self._failed.add(name)
         return self._graphs.get(key)

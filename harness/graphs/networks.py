@@ -8,10 +8,13 @@ from contextlib import contextmanager
 from torch import nn
 from torchmetrics import Metric
 
+from harness.graphs.queries import answer_queries
 from harness.graphs.settings import Settings
 from harness.graphs.traced import Gate, TracedCall
+from harness.internals.autograd import around_backward
 from harness.internals.dynamo import CALL_SEAM, is_compiled, plain_call
 from harness.internals.patching import override
+from harness.user_code import file_of, is_in
 
 # A single layer is quicker to launch than to replay, so it counts only where a module has little else.
 _FEW_LAYERS = 3
@@ -30,6 +33,9 @@ class Networks:
         ]
         self._undos = [override(call.owner, CALL_SEAM, call) for call in self._parts]
         self.calls = [*self._methods, *self._parts]
+        self._undos.append(around_backward(answer_queries))
+        if settings.budget:
+            settings.budget.holders.append(self.release)
 
     @contextmanager
     def replaying(self, training: bool) -> Iterator[None]:
@@ -55,15 +61,18 @@ class Networks:
         for call in self.calls:
             call.release()
 
+    def step_aside(self) -> None:
+        for call in self.calls:
+            call.step_aside()
+
     def close(self) -> None:
         for undo in self._undos:
             undo()
         for call in self.calls:
             call.close()
         for param in self.module.parameters():
-            if param.grad is not None and param.grad.dtype != param.dtype:
-                param.grad = param.grad.to(param.dtype)
             if not nn.parameter.is_lazy(param) and param.grad_dtype is None:
+                param.grad = None if param.grad is None else param.grad.to(param.dtype)
                 param.grad_dtype = param.dtype
 
 
@@ -87,7 +96,7 @@ def _networks(module: nn.Module, path: str) -> Iterator[tuple[nn.Module, str]]:
     for name, child in module.named_children():
         if isinstance(child, Metric) or is_compiled(child) or next(child.parameters(), None) is None:
             continue
-        single = next(child.children(), None) is None and type(child).__module__.startswith("torch.")
+        single = next(child.children(), None) is None and is_in(file_of(type(child)), "torch")
         if (few or not single) and not holds_compiled(child):
             yield child, path + name
         yield from _networks(child, f"{path}{name}.")

@@ -75,7 +75,7 @@ def drop_passed_inputs(graph: fx.Graph) -> dict[int, int]:
     return passed
 
 
-def check_replayable(graph: fx.Graph, inputs: list[Any], device: torch.device, taps_activations: bool) -> None:
+def check_replayable(graph: fx.Graph, inputs: list[Any], device: torch.device) -> None:
     """Raises if a replay would freeze something that changes from call to call."""
     for node, value in zip(placeholders(graph), inputs, strict=True):
         plain = type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided and not value.is_nested
@@ -97,22 +97,20 @@ def check_replayable(graph: fx.Graph, inputs: list[Any], device: torch.device, t
                 raise NotReplayable("it draws random numbers on the CPU", source_of(node))
         if "checkpoint" in name_of(node):
             raise NotReplayable("it recomputes its activations to save memory", source_of(node))
-    if taps_activations and (inner := _inner_result(graph)):
-        raise NotReplayable("it hands out an activation whose gradient the module may ask for", source_of(inner))
 
 
 def _on_host(node: fx.Node, device: torch.device) -> bool:
     return any(tensor.device != device for tensor in tensors_of(node))
 
 
-def _inner_result(graph: fx.Graph) -> fx.Node | None:
-    """A result from which another is computed. After a replay, autograd would not know that."""
+def inner_results(graph: fx.Graph) -> list[int]:
+    """The results from which others are computed. After a replay, autograd does not know that."""
     wanted = {node for node in results(graph) if any(tensor.requires_grad for tensor in tensors_of(node))}
     upstream: set[fx.Node] = set()
     for node in reversed(graph.nodes):
         if node in wanted or node in upstream:
             upstream.update(node.all_input_nodes)
-    return next(iter(wanted & upstream), None)
+    return [at for at, node in enumerate(results(graph)) if node in wanted and node in upstream]
 
 
 def keep_uploads(graph: fx.Graph, device: torch.device) -> None:

@@ -1,17 +1,18 @@
 """Recording a function's kernels as a CUDA graph. It is all that the rest of `graphs` knows of CUDA."""
 
-import gc
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from harness.garbage import collection_paused
-from harness.internals.autograd import leave_pool, own_blas_scratch
+from harness.graphs.other_threads import others_waiting
+from harness.internals.autograd import borrowed, leave_pool, own_blas_scratch
+from harness.internals.patching import ignoring
 from harness.internals.pytorch import TorchDispatchMode
 
 Result = TypeVar("Result")
@@ -45,8 +46,7 @@ class Recorder:
     """
 
     def __init__(self, device: torch.device, on_capture: Callable[[], None]) -> None:
-        self.device, self._stream, self._on_capture = device, torch.cuda.Stream(device), on_capture
-        self._eager_bytes = 0
+        self.device, self._stream, self._on_capture = device, _capturing_stream(device), on_capture
 
     def new_pool(self) -> Pool:
         return Pool()
@@ -55,7 +55,7 @@ class Recorder:
         """Runs `work`'s Python once. Nothing happens on the device until a replay, whether or not it succeeds."""
         self._on_capture()
         handle = pool.latest.pool() if pool.latest else torch.cuda.graph_pool_handle()
-        with own_blas_scratch():
+        with others_waiting(), own_blas_scratch(self._stream):
             pool.latest, result = self._capture(work, handle)
         return pool.latest.replay, result
 
@@ -64,12 +64,10 @@ class Recorder:
         with self._on_own_stream(), collection_paused():  # freeing an old graph would spoil a capture
             # This makes and fills the random generator's tensors, which it keeps.
             with torch.inference_mode(False), _LaunchedOn(caller):
-                graph.capture_begin(
-                    handle, capture_error_mode="thread_local"
-                )  # a loader's threads may go on using CUDA
+                # A loader's threads may go on using CUDA.
+                graph.capture_begin(handle, capture_error_mode="thread_local")
             try:
-                with _waits_forbidden():
-                    result = work()
+                result = work()
             except BaseException:
                 with suppress(RuntimeError):
                     self._end(graph, handle)
@@ -88,7 +86,7 @@ class Recorder:
             self._stream.record_event().synchronize()
 
     def _end(self, graph: torch.cuda.CUDAGraph, handle: Any) -> None:
-        with warnings.catch_warnings(action="ignore"), torch.inference_mode(False):  # that a graph is empty
+        with ignoring("The CUDA Graph is empty"), torch.inference_mode(False):
             try:
                 graph.capture_end()
             except RuntimeError:
@@ -99,43 +97,39 @@ class Recorder:
                 blank.capture_end()
                 raise
 
-    @contextmanager
-    def leaving_room(self) -> Iterator[None]:
-        """Raises OutOfMemoryError if, after the captures made meanwhile, an eager step would no longer fit."""
-        cached = torch.cuda.memory_reserved(self.device)
-        torch.cuda.empty_cache()  # a graph has its own pool, so the eager steps' blocks would only sit beside it
-        self._eager_bytes = max(self._eager_bytes, cached - torch.cuda.memory_reserved(self.device))
-        yield
-        free, total = torch.cuda.mem_get_info(self.device)
-        allowed = total * torch.cuda.get_per_process_memory_fraction(self.device)
-        if min(free, allowed - torch.cuda.memory_reserved(self.device)) < self._eager_bytes:
-            raise torch.OutOfMemoryError("The graphs would leave no room for an eager step.")
-
-    def give_back_memory(self) -> None:
-        gc.collect()
-        torch.cuda.empty_cache()
-
     def is_capturing(self) -> bool:
         return torch.cuda.is_current_stream_capturing()
 
-    def random_state(self) -> Tensor:
-        return torch.cuda.default_generators[self.device.index].get_state()
+    def borrowed(self, tensor: Tensor) -> Tensor:
+        """A tensor of a pool, as one that leaves its memory to the pool's other graphs."""
+        return borrowed(tensor)
 
-    def set_random_state(self, state: Tensor) -> None:
-        torch.cuda.default_generators[self.device.index].set_state(state)
+    def allocated(self) -> int:
+        return self._bytes("allocated_bytes", "current")
+
+    def peak(self) -> int:
+        return self._bytes("allocated_bytes", "peak")
+
+    def reserved(self) -> int:
+        return self._bytes("reserved_bytes", "current")
+
+    def _bytes(self, kind: str, when: str) -> int:
+        return torch.cuda.memory_stats_as_nested_dict(self.device)[kind]["all"][when]
+
+    def spare(self) -> int:
+        """What this process could still reserve."""
+        free, total = torch.cuda.mem_get_info(self.device)
+        return min(free, int(total * torch.cuda.get_per_process_memory_fraction(self.device)) - self.reserved())
+
+    def free_cache(self) -> None:
+        torch.cuda.empty_cache()
+
+
+@cache
+def _capturing_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for good, since each stream has a workspace of its own."""
+    return torch.cuda.Stream(device)
 
 
 def recorder_for(device: torch.device, on_capture: Callable[[], None]) -> Recorder | None:
     return Recorder(device, on_capture) if device.type == "cuda" else None
-
-
-@contextmanager
-def _waits_forbidden() -> Iterator[None]:
-    """A wait then fails in Python, at its line, before it can spoil the capture."""
-    previous = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(action="ignore"):
-        torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode(previous)

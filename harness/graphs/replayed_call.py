@@ -1,132 +1,216 @@
-"""A replay as one node of autograd's graph."""
+"""A call of a traced network as one node of autograd's graph."""
 
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from harness.graphs.captured import Captured, Pattern, copies_of
-from harness.graphs.delivery import Gradients, deliver
+from harness.graphs.captured import Captured, Lease, Pattern, Run
+from harness.graphs.delivery import Gradients, Homes, any_given, as_own, assign, copies_of, deliver, may_assign, widened
+from harness.graphs.obstacles import NotReplayable
+from harness.graphs.queries import Query
 from harness.graphs.settings import Settings
-from harness.internals.autograd import backward_fills_every_grad, backward_retains_graph
+from harness.internals.autograd import backward_fills_every_grad, backward_retains_graph, divert_hooks
 from harness.internals.pytorch import copy_each
 
 
 class Source(Protocol):
-    """What a replay was captured from."""
+    """The trace. Its `inner` outputs are those from which others are computed."""
 
     settings: Settings
-    is_compiled: bool
-    lends_gradients: bool
+    homes: Homes
+    anchor: Tensor
+    inner: list[int]
+    give_up: Callable[[BaseException], None]
 
-    def recompute(self, inputs: Sequence[Tensor], twice_differentiable: bool) -> Sequence[Tensor]: ...
+    def note_backward(self, pattern: Pattern, twice: bool, retained: bool) -> None: ...
 
-    def note_backward(self, pattern: Pattern, twice: bool) -> None: ...
-
-    def stop_lending(self) -> None: ...
+    def release(self) -> None: ...
 
 
-class ReplayedCall(torch.autograd.Function):
+class Call:
+    """Its backward pass is a replay, or that of its eager `run`, or else that of the forward pass run again.
+
+    Args:
+        function: Runs the trace again. It takes whether that must be uncompiled, and then the inputs.
+        linked: The inputs that autograd knows of. The weights are left out where that is safe, since each costs time.
+    """
+
+    def __init__(
+        self, source: Source, function: Callable, inputs: Sequence[Tensor], linked: Sequence[int], compiled: bool
+    ) -> None:
+        self.source, self.function, self.inputs, self.linked = source, function, inputs, linked
+        self.compiled, self.anchor, device = compiled, source.anchor, source.settings.device
+        self.random_state = random_state(device)
+        self._autocast = device.type, torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
+        self.backups: dict[int, Tensor] = {}
+        self.captured: Captured | None = None
+        self.lease: Lease | None = None
+        self.run: Run | None = None
+        self.query: Query | None = None
+        self._handed: dict[int, tuple[Callable[[], Tensor | None], dict[int, Callable]]] = {}
+
+    def hand_out(self, outputs: list[Tensor], constant: Sequence[int]) -> Sequence[Tensor]:
+        results = _Node.apply(self, outputs, constant, self.anchor, *map(self.inputs.__getitem__, self.linked))
+        # Autograd would show a hook on one of these only the part of its gradient that comes from outside.
+        inner = (at for at in self.source.inner if at not in constant)
+        self._handed = {at: (weakref.ref(results[at]), divert_hooks(results[at])) for at in inner}
+        return results
+
+    def hides(self, node: Any, query: Query) -> bool:
+        hidden = {*map(id, self.inputs), *((node, at) for at in self._handed)}
+        return not hidden.difference(id(self.inputs[at]) for at in self.linked).isdisjoint(query.places)
+
+    def backward(self, node: Any, seeds: dict[int, Tensor]) -> list[Tensor | None]:
+        if not self.inputs:
+            raise RuntimeError(
+                "Trying to backward through the graph a second time. Specify retain_graph=True the first time."
+            )
+        source, twice, retain = self.source, torch.is_grad_enabled(), backward_retains_graph()
+        taps = [at for at in self._handed if self._is_tapped(node, at)]
+        gradients: Gradients | None = [None] * len(self.inputs)
+        if seeds:
+            gradients = None if taps or twice else self._replayed(seeds) if self.captured else self._rehearsed(seeds)
+            source.note_backward(tuple(seeds), twice, retain)
+        if taps:
+            source.give_up(NotReplayable("it hands out an activation whose gradient the module asks for"))
+        if gradients is None:
+            gradients = self._recomputed(node, seeds, taps, twice)
+        known = [gradients[at] for at in self.linked]
+        self._settle_unlinked(gradients)
+        if not retain:  # after a query, the parts that stock would not have touched can still be asked for
+            self.captured = self.lease = self.run = None
+            self.inputs, self._handed = (self.inputs, self._handed) if self.query else ((), {})
+        return known
+
+    def _is_tapped(self, node: Any, at: int) -> bool:
+        handed, hooks = self._handed[at]
+        asked = self.query is not None and (node, at) in self.query.places
+        return bool(hooks or asked or getattr(handed(), "retains_grad", False))
+
+    def _replayed(self, seeds: dict[int, Tensor]) -> Gradients | None:
+        captured, homes, settings = self.captured, self.source.homes, self.source.settings
+        assert captured is not None
+        if (backward := captured.backwards.get(tuple(seeds))) is None:
+            return None
+        weights = list(map(self.inputs.__getitem__, backward.weights))
+        if not homes.reclaim(weights, backward.addresses, backward.storages):
+            homes.lends = False  # the user keeps gradients, so from now on they are copied out
+            self.source.release()
+            return None
+        try:
+            copy_each(backward.seeds, list(seeds.values()))
+        except RuntimeError:  # a batch of gradients, as a vectorized Jacobian brings
+            return None
+        backward.replay()
+        if self.compiled or not captured.plan.apart:  # it has overwritten the activations
+            self.captured = self.lease = None
+        gradients: Gradients = [None] * len(self.inputs)
+        for at, gradient in backward.others.items():
+            gradients[at] = gradient.clone()
+        lending = homes.lends and backward_fills_every_grad()
+        lent: Any = list(map(Tensor.detach, backward.lent)) if lending else copies_of(backward.lent)
+        if may_assign(weights, settings):
+            assign(weights, lent, settings, captured.narrow)
+            return gradients
+        for at, gradient in zip(backward.weights, lent, strict=True):
+            gradients[at] = gradient
+        return widened(self.inputs, gradients, settings)
+
+    def _rehearsed(self, seeds: dict[int, Tensor]) -> Gradients | None:
+        run, retain = self.run, backward_retains_graph() and not self.compiled
+        if run is None:
+            return None
+        self.run = run if retain else None
+        try:
+            gradients = as_own(self.inputs, run.gradients(seeds, retain), list(seeds.values()))
+        except torch.OutOfMemoryError as error:
+            self.run = run = None
+            self.source.give_up(error)
+            return None
+        return deliver(self.inputs, gradients, self.source.settings)
+
+    def _recomputed(self, node: Any, seeds: dict[int, Tensor], taps: list[int], twice: bool) -> Gradients:
+        """From the state that the forward pass had."""
+        settings, plainly = self.source.settings, bool(taps or twice)
+        self.captured = self.lease = self.run = None
+        if settings.budget:
+            settings.budget.before_eager_call()
+        later = random_state(settings.device)
+        set_random_state(settings.device, self.random_state)
+        try:
+            with torch.enable_grad(), torch.autocast(*self._autocast, cache_enabled=False):
+                # Views, so that only the paths inside the graph count. Copies, so that no buffer is updated twice.
+                inputs = [
+                    each.view_as(each)
+                    if each.requires_grad or isinstance(each, nn.Parameter)
+                    else self.backups.get(at, each).clone()
+                    for at, each in enumerate(self.inputs)
+                ]
+                run = Run(partial(self.function, plainly), inputs)
+            if plainly and self.compiled and not random_state(settings.device).equal(self.random_state):
+                raise RuntimeError(
+                    "A compiled network that draws random numbers cannot give such gradients. Turn compile off."
+                )
+            del run.outputs
+            for at in taps:
+                inside, number = run.edges[at].node.next_functions[0]
+                inside.register_prehook(partial(self._tap, node, at, seeds.get(at), number))
+            return run.gradients(seeds, False, twice)
+        finally:
+            set_random_state(settings.device, later)
+
+    def _tap(self, node: Any, at: int, outside: Tensor | None, number: int, gradients: tuple) -> tuple:
+        """Does with an inner output's whole gradient what autograd would have."""
+        (handed, hooks), whole = self._handed[at], gradients[number]
+        if whole is None:
+            return gradients
+        for hook in list(hooks.values()):
+            whole = whole if (changed := hook(whole)) is None else changed
+        missing = whole if outside is None else whole - outside
+        if self.query:
+            self.query.add((node, at), missing)
+        if (output := handed()) is not None and output.retains_grad:
+            output.grad = missing.clone() if output.grad is None else output.grad + missing
+        return (*gradients[:number], whole, *gradients[number + 1 :])
+
+    def _settle_unlinked(self, gradients: Gradients) -> None:
+        """Those that could not simply be assigned."""
+        if not any_given(gradients):
+            return
+        linked, query = set(self.linked), self.query
+        left = {self.inputs[at]: each for at, each in enumerate(gradients) if each is not None and at not in linked}
+        wanted = set(query.places) if query else set(map(id, left) if backward_fills_every_grad() else ())
+        left = {weight: each for weight, each in left.items() if id(weight) in wanted and weight.requires_grad}
+        if query and not query.accumulates:
+            for weight, gradient in left.items():
+                query.add(id(weight), gradient)
+        elif left:
+            torch.autograd.backward(list(left), list(left.values()), create_graph=torch.is_grad_enabled())
+
+
+class _Node(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, source: Source, captured: Captured, inputs: Sequence[Tensor], linked: Sequence[int], *_: Tensor
-    ) -> tuple[Tensor, ...]:
-        """Autograd knows of the inputs at the positions `linked`, which follow."""
-        ctx.linked, ctx.delivers = linked, True
-        recorder, device_type = source.settings.recorder, source.settings.device.type
-        assert recorder is not None
-        ctx.source, ctx.captured, ctx.inputs, ctx.lease = source, captured, inputs, captured.slot.lease()
-        ctx.recorder, ctx.random_state, ctx.spent = recorder, recorder.random_state(), False
-        ctx.autocast = (
-            device_type,
-            torch.get_autocast_dtype(device_type),
-            torch.is_autocast_enabled(device_type),
-            False,
-        )
+    def forward(ctx: Any, call: Call, outputs: list[Tensor], constant: Sequence[int], *_: Tensor) -> tuple[Tensor, ...]:
+        ctx.call, ctx.delivers = call, True
         ctx.set_materialize_grads(False)
-        outputs = captured.forward(inputs)
-        ctx.mark_non_differentiable(*(outputs[at] for at in captured.constant_outputs))
+        ctx.mark_non_differentiable(*map(outputs.__getitem__, constant))
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *seeds: Tensor | None) -> tuple:
-        if ctx.inputs is None:
-            raise RuntimeError(
-                "Trying to backward through the graph a second time. Specify retain_graph=True the first time."
-            )
-        pattern = tuple(at for at, seed in enumerate(seeds) if seed is not None)
-        given = [seed for seed in seeds if seed is not None]
-        gradients: Gradients = (
-            _replayed(ctx, pattern, given) or _recomputed(ctx, pattern, given) if given else [None] * len(ctx.inputs)
-        )
-        known = [gradients[at] for at in ctx.linked]
-        _accumulate_unlinked(ctx, gradients)
-        # A graph that is differentiated in turn comes back here, as its gradients depend on the outputs.
-        if not backward_retains_graph():
-            ctx.inputs = ctx.lease = ctx.captured = None
-        return None, None, None, None, *known
+        given = {at: seed for at, seed in enumerate(seeds) if seed is not None}
+        return None, None, None, None, *ctx.call.backward(ctx, given)
 
 
-def _accumulate_unlinked(ctx: Any, gradients: Gradients) -> None:
-    """Those that could not simply be assigned, as when a weight has a hook."""
-    left = [at for at, each in enumerate(gradients) if each is not None and at not in ctx.linked]
-    left = [at for at in left if ctx.inputs[at].requires_grad]
-    if left and backward_fills_every_grad():
-        torch.autograd.backward([ctx.inputs[at] for at in left], [gradients[at] for at in left])
+def random_state(device: torch.device) -> Tensor:
+    if device.type == "cuda":
+        return torch.cuda.default_generators[device.index].get_state()
+    return torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
 
 
-def _replayed(ctx: Any, pattern: Pattern, seeds: list[Tensor]) -> Gradients | None:
-    source, captured = ctx.source, ctx.captured
-    backward = captured.backwards.get(pattern)
-    if backward is None or torch.is_grad_enabled():
-        source.note_backward(pattern, twice=torch.is_grad_enabled())
-        return None
-    if ctx.spent:
-        return None
-    if not captured.slot.reclaim():
-        source.stop_lending()
-        return None
-    ctx.spent = source.is_compiled  # Inductor's backward pass overwrites the activations
-    copy_each(backward.seeds, seeds)
-    backward.replay()
-    backward.own_holders = backward.own_holders or backward.holders()
-    gradients: Gradients = [None] * len(ctx.inputs)
-    own = backward.lent
-    if source.lends_gradients:
-        captured.slot.lend([ctx.inputs[at] for at in backward.params], backward)
-    for at, gradient in zip(
-        backward.params, map(Tensor.detach, own) if source.lends_gradients else copies_of(own), strict=True
-    ):
-        gradients[at] = gradient
-    for at in backward.others:
-        gradients[at] = backward.gradients[at].clone()
-    return deliver(ctx.inputs, gradients, source.settings, captured.narrow)
-
-
-def _recomputed(ctx: Any, pattern: Pattern, seeds: list[Tensor]) -> Gradients:
-    """For a backward pass that no graph was captured for: runs the forward pass again, from the state that it had."""
-    twice, backups, recorder = torch.is_grad_enabled(), ctx.captured.backups, ctx.recorder
-    random_state = recorder.random_state()
-    recorder.set_random_state(ctx.random_state)
-    try:
-        with torch.enable_grad(), torch.autocast(*ctx.autocast):
-            # Views, so that only the paths inside the graph count. Copies, so that no buffer is updated twice.
-            inputs = [
-                each.view_as(each)
-                if each.requires_grad or isinstance(each, nn.Parameter)
-                else backups.get(at, each).clone()
-                for at, each in enumerate(ctx.inputs)
-            ]
-            outputs = ctx.source.recompute(inputs, twice)
-        if twice and ctx.source.is_compiled and not torch.equal(recorder.random_state(), ctx.random_state):
-            raise RuntimeError(
-                "A compiled network that draws random numbers cannot be differentiated twice. Turn compile off."
-            )
-    finally:
-        recorder.set_random_state(random_state)
-    wanted = [each for each in inputs if each.requires_grad]
-    found = iter(
-        torch.autograd.grad([outputs[at] for at in pattern], wanted, seeds, create_graph=twice, allow_unused=True)
-    )
-    return [next(found) if each.requires_grad else None for each in inputs]
+def set_random_state(device: torch.device, state: Tensor) -> None:
+    torch.set_rng_state(state) if device.type == "cpu" else torch.get_device_module(device).set_rng_state(state, device)

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from harness.graphs.recorder import Recorder
+from harness.graphs.budget import Budget
 
 
 class Copies(Protocol):
@@ -24,29 +24,26 @@ class Copies(Protocol):
 class Settings:
     """
     Attributes:
-        recorder: None traces and compiles, but captures nothing.
+        budget: It has the recorder. None traces and compiles, but captures nothing.
         compile: Whether the stage now running is to be compiled.
         channels_last: Run half-precision convolutions channels-last, inside the graph only.
         copies: Stand in for the weights that autocast would narrow.
-        narrow_gradients: Whether the stand-ins' gradients may now be left in half precision.
+        narrow_gradients: Whether the stand-ins' gradients may be left in half precision.
+        in_own_backward: Whether the backward pass now running is the owner's, which alone knows of such gradients.
         assign_gradients: Nothing, such as DDP, listens to autograd's accumulation, so `.grad` may be set directly.
-        plain_backward: Whether the next backward pass will simply fill every `.grad`. The weights are then left out
-            of autograd's graph, where each costs time.
-        taps_activations: The user's code may ask for gradients at a network's intermediate results.
         eager: Trace at the first chance, whatever that costs.
         before_warm_up: Called before a traced graph first runs.
         on_trouble: Is told of each part that gives up, and why.
     """
 
     device: torch.device
-    recorder: Recorder | None
+    budget: Budget | None
     compile: Callable[[], bool] = bool
     channels_last: bool = False
     copies: Copies | None = None
     narrow_gradients: Callable[[], bool] = bool
+    in_own_backward: Callable[[], bool] = bool
     assign_gradients: bool = True
-    plain_backward: Callable[[], bool] = bool
-    taps_activations: bool = False
     eager: bool = False
     before_warm_up: Callable[[], None] = lambda: None
     on_trouble: Callable[[str, BaseException], None] = lambda part, error: None
@@ -54,5 +51,5 @@ class Settings:
 
     def disown(self) -> None:
         """A loss that the module keeps leads here through autograd, where the garbage collector cannot follow."""
-        self.compile = self.narrow_gradients = self.plain_backward = bool
-        self.before_warm_up, self.on_trouble = lambda: None, lambda part, error: None
+        self.compile = self.narrow_gradients = self.in_own_backward = bool
+        self.before_warm_up, self.on_trouble, self.budget = lambda: None, lambda part, error: None, None

@@ -12,6 +12,7 @@ from torch import Tensor, fx, nn
 from torch.utils._pytree import tree_leaves
 
 from harness.graphs.captured import Slot
+from harness.graphs.delivery import Homes
 from harness.graphs.obstacles import NotReplayable, explain
 from harness.graphs.reading import check_replayable
 from harness.graphs.segment import Segment
@@ -63,6 +64,7 @@ class TracedCall:
         self.segments: dict[Segment, bool] = {}  # each with whether it is for training
         self._traces: Traces | None = None
         self._slots: list[Slot] = []
+        self._homes = Homes()
         self._kinds: dict[tuple, _Kind] = {}
         self._calls: Counter[bool] = Counter()
         self._refused = self._ran = False
@@ -81,6 +83,8 @@ class TracedCall:
             if result is MISS:
                 kind = self._kind(args, kwargs)
                 result = self._trace(kind, args, kwargs) if self._worth_tracing(kind) else MISS
+                if result is MISS and self._slots and self.settings.budget:
+                    self.settings.budget.before_eager_call()
                 if result is MISS and kind.hopeless:
                     gate.thread = thread  # its parts get their turn
                     return self.function(*args, **kwargs)
@@ -102,9 +106,9 @@ class TracedCall:
 
     def _worth_tracing(self, kind: _Kind) -> bool:
         """A trace costs about as much as a hundred eager calls, so only the usual kind of call gets one at once."""
-        training, recorder = self.gate.training, self.settings.recorder
+        training, budget = self.gate.training, self.settings.budget
         wasted = sum(segment.runs < 2 for segment in kind.segments)
-        if kind.hopeless or (recorder and recorder.is_capturing()):
+        if kind.hopeless or (budget and budget.recorder.is_capturing()):
             return False
         size, alone = len(list(self.owner.modules())), sum(key[0] == training for key in self._kinds) == 1
         cautious = 0 if self.settings.eager or (alone and training) else size // 8 if alone else min(100, size // 2)
@@ -131,9 +135,9 @@ class TracedCall:
 
     def _build(self, module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         settings = self.settings
-        if settings.recorder:
-            check_replayable(module.graph, inputs, settings.device, settings.taps_activations)
-        segment = Segment(module, inputs, settings, self._slots, self._give_up)
+        if settings.budget:
+            check_replayable(module.graph, inputs, settings.device)
+        segment = Segment(module, inputs, settings, self._slots, self._homes, self._give_up, self.release)
         self._building.segments.append(segment)
         self.segments[segment] = self.gate.training
         weak: Any = weakref.proxy(self)
@@ -161,8 +165,13 @@ class TracedCall:
     def release(self) -> None:
         """Frees the graphs' memory."""
         self._slots.clear()
+        self._homes.abandon()
         for segment in self.segments:
-            segment.release()
+            segment.drop_graphs()
+
+    def step_aside(self) -> None:
+        """From now on the network runs as it would without the harness."""
+        self._refused = True
 
     def close(self) -> None:
         self.release()

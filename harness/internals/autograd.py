@@ -1,12 +1,16 @@
 """Private names that tell what torch is in the middle of, and that CUDA graphs need."""
 
-from collections.abc import Iterator
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+
+from harness.internals.patching import Undo, wrap_in_thread
 
 
 def is_watched() -> bool:
@@ -21,10 +25,6 @@ def is_watched() -> bool:
         or torch.is_anomaly_enabled()
         or torch.jit.is_tracing()
     )
-
-
-def backward_id() -> int:
-    return torch._C._current_graph_task_id()
 
 
 def backward_fills_every_grad() -> bool:
@@ -46,17 +46,47 @@ def storage_id(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
-count_holders = torch._C._storage_Use_Count
+def holders(storages: Iterable[int]) -> list[int]:
+    """How many tensors use each."""
+    return list(map(torch._C._storage_Use_Count, storages))
+
+
+def borrowed(tensor: Tensor) -> Tensor:
+    """The same memory, without keeping it from being freed."""
+    storage = tensor.untyped_storage()
+    span = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), storage.device, storage.nbytes())
+    with torch.inference_mode(False):
+        blank = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+        return blank.set_(span, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def divert_hooks(tensor: Tensor) -> dict[int, Callable[..., Any]]:
+    """Gives the dictionary that `register_hook` will fill, and that autograd then leaves to the caller."""
+    tensor._backward_hooks = hooks = OrderedDict[int, Any]()
+    return hooks
+
+
+def around_backward(wrapper: Callable[..., Any]) -> Undo:
+    """`backward` and `autograd.grad` both end here, by whatever name they were called."""
+    return wrap_in_thread(torch.autograd, "_engine_run_backward", wrapper)
 
 
 @contextmanager
-def own_blas_scratch() -> Iterator[None]:
-    """Has a capture allocate cuBLAS's workspace in its own pool, instead of pointing at one that may be freed."""
+def own_blas_scratch(stream: torch.cuda.Stream) -> Iterator[None]:
+    """Has a capture use a workspace for cuBLAS that all graphs share, instead of one that others may free."""
     torch._C._cuda_clearCublasWorkspaces()
+    with torch.cuda.stream(stream), torch.cuda.use_mem_pool(_scratch_pool(stream), stream.device):
+        torch.cuda.current_blas_handle()
     try:
         yield
     finally:
         torch._C._cuda_clearCublasWorkspaces()
+
+
+@cache
+def _scratch_pool(stream: torch.cuda.Stream) -> Any:
+    with torch.cuda.device(stream.device):
+        return torch.cuda.MemPool()
 
 
 def leave_pool(device: torch.device, pool: Any) -> None:

@@ -1,24 +1,20 @@
 """Where TorchDynamo's trace would silently differ from Python. Each such thing is refused, or gets a guard of ours."""
 
 import os
-import site
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain
 from operator import is_
-from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
 
-import torch
-
 from harness.internals.late_reads import refuse_late_reads
-from harness.internals.patching import replace_in_class, undo_all
+from harness.internals.patching import undo_all, wrap_in_thread
+from harness.user_code import file_of, is_in, owner_of
 
 _IMMUTABLE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
-_LIBRARIES = {*map(Path, site.getsitepackages()), Path(torch.__file__).parents[1], Path(__file__).parents[1]}
 
 
 class Assumptions:
@@ -57,13 +53,13 @@ class Assumptions:
         from torch._dynamo.variables import builder, functions, misc  # slow to import
 
         undo = undo_all(
-            _wrap_method(builder.VariableBuilder, "_wrap", self._read),
-            _wrap_method(functions.WrapperUserFunctionVariable, "call_function", self._call_wrapped),
-            _wrap_method(misc.PythonModuleVariable, "call_obj_hasattr", self._look_in_module),
-            _wrap_method(misc.LoggingLoggerVariable, "call_method", _log_once),
-            _wrap_method(misc.RandomVariable, "__init__", lambda *_, **__: _refuse("random")),
+            wrap_in_thread(builder.VariableBuilder, "_wrap", self._read),
+            wrap_in_thread(functions.WrapperUserFunctionVariable, "call_function", self._call_wrapped),
+            wrap_in_thread(misc.PythonModuleVariable, "call_obj_hasattr", self._look_in_module),
+            wrap_in_thread(misc.LoggingLoggerVariable, "call_method", _log_once),
+            wrap_in_thread(misc.RandomVariable, "__init__", lambda *_, **__: _refuse("random")),
             refuse_late_reads(_refuse),
-            *([] if compiling else [_wrap_method(TorchFunction, "call_function", _deny_compiling)]),
+            *([] if compiling else [wrap_in_thread(TorchFunction, "call_function", _deny_compiling)]),
         )
         try:
             yield
@@ -94,7 +90,7 @@ class Assumptions:
         from torch._dynamo.variables import VariableTracker
 
         cache = variable.wrapper_obj
-        if not hasattr(cache, "cache_info") or str(cache.__module__).partition(".")[0] == "torch":
+        if not hasattr(cache, "cache_info") or is_in(file_of(cache), "torch"):
             return method(variable, tx, args, kwargs)
         ask = _with_constants(cache, [*variable.self_args(), *args], kwargs)
         if not (size := cache.cache_info().currsize):
@@ -108,7 +104,7 @@ def _deny_compiling(method: Callable[..., Any], variable: Any, tx: Any, args: An
     from torch._dynamo.variables import ConstantVariable
 
     asks = getattr(variable.value, "__name__", None) in ("is_compiling", "is_dynamo_compiling")
-    if asks and _LIBRARIES.isdisjoint(Path(tx.f_code.co_filename).parents):
+    if asks and owner_of(tx.f_code.co_filename) == "user":
         return ConstantVariable.create(False)
     return method(variable, tx, args, kwargs)
 
@@ -126,11 +122,6 @@ def _log_once(method: Callable[..., Any], variable: Any, tx: Any, name: str, arg
 def _with_constants(function: Callable[..., Any], args: Any, kwargs: Any) -> Callable[[], Any]:
     named = {name: each.guard_as_python_constant() for name, each in kwargs.items()}
     return partial(function, *(each.guard_as_python_constant() for each in args), **named)
-
-
-def _wrap_method(kind: type, name: str, wrapper: Callable[..., Any]) -> Callable[[], object]:
-    method = getattr(kind, name)
-    return replace_in_class(kind, name, lambda *args, **kwargs: wrapper(method, *args, **kwargs))
 
 
 def _refuse(reason: str) -> NoReturn:

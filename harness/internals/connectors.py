@@ -11,7 +11,6 @@ from harness.errors import Diverged
 from harness.internals.names import available, find
 from harness.internals.patching import Undo, mix_in, override, undo_all, wrap
 
-
 F = TypeVar("F")
 defaults_from_environment: Callable[[F], F] = find("lightning.pytorch.utilities.argparse._defaults_from_env_vars") or (
     lambda init: init

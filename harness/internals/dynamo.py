@@ -5,15 +5,16 @@ import logging
 import re
 import sys
 import traceback
-import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import fx, nn
 
 from harness.internals.blind_spots import Assumptions
+from harness.internals.patching import ignoring, set_shared
 
 MISS = object()
 _NUMBERS = itertools.count()
@@ -79,17 +80,10 @@ class Traces:
 @contextmanager
 def _dynamo_quiet() -> Iterator[None]:
     """A failed trace is reported by its caller, in one line."""
-    loggers = [logging.getLogger(name) for name in ("torch._dynamo", "torch._subclasses.fake_tensor", "torch.fx")]
-    levels = [logger.level for logger in loggers]
-    for logger in loggers:
-        logger.setLevel(logging.CRITICAL)
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", module=r"torch\._dynamo")
-            yield
-    finally:
-        for logger, level in zip(loggers, levels, strict=True):
-            logger.setLevel(level)
+    with ExitStack() as undo, ignoring(module=r"torch\._dynamo"):
+        for logger in map(logging.getLogger, ("torch._dynamo", "torch._subclasses.fake_tensor", "torch.fx")):
+            undo.callback(set_shared(logger, partial(getattr, logger, "level"), logger.setLevel, logging.CRITICAL))
+        yield
 
 
 def compile_graph(graph: fx.GraphModule) -> Callable[..., Any]:
@@ -100,7 +94,9 @@ def compile_graph(graph: fx.GraphModule) -> Callable[..., Any]:
     compiled = torch.compile(_entry_point(graph), fullgraph=True, dynamic=False, options=options)
 
     def run(*inputs: Any) -> Any:
-        with torch._dynamo.config.patch(optimize_ddp=False, **_UNLIMITED):
+        # With the backward pass compiled at once, a failure comes while the call can still be taken back.
+        at_once = torch._functorch.config.patch(force_non_lazy_backward_lowering=True)
+        with torch._dynamo.config.patch(optimize_ddp=False, **_UNLIMITED), at_once:
             outputs = compiled(*inputs)
         return graph(*inputs) if outputs is MISS else outputs
 

@@ -1,12 +1,15 @@
 """TorchDynamo traces a backward pass's Python with the forward pass, too early to see what is set between them."""
 
+import inspect
+import math
 from collections.abc import Callable, Iterator
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 import torch
 
-from harness.internals.patching import Undo, replace_in_class, undo_all
+from harness.internals.patching import Undo, undo_all, wrap_in_thread
+from harness.user_code import file_of, is_in
 
 _UNCHANGING = (torch.Tensor, int, float, str, type(None), torch.device, torch.dtype)
 
@@ -16,17 +19,15 @@ def refuse_late_reads(refuse: Callable[[str], Any]) -> Undo:
     from torch._dynamo.variables import TensorVariable  # slow to import
     from torch._dynamo.variables.higher_order_ops import AutogradFunctionApplyVariable as Apply
 
-    trace_backward = Apply.trace_backward_graph
-
-    def trace_if_closed(variable: Any, tx: Any, ctx: Any, *rest: Any) -> Any:
+    def trace_if_closed(trace_backward: Callable[..., Any], variable: Any, tx: Any, ctx: Any, *rest: Any) -> Any:
         saved = tx.output.side_effects.store_attr_mutations.get(ctx, {})
         if any(map(_can_change, saved.values())) or _reaches_state(variable.bwd_fn, set()):
             refuse("its backward pass reads values from outside")
         return trace_backward(variable, tx, ctx, *rest)
 
     return undo_all(
-        replace_in_class(Apply, "trace_backward_graph", trace_if_closed),
-        replace_in_class(TensorVariable, "_method_register_hook", lambda *_: refuse("it hooks a gradient")),
+        wrap_in_thread(Apply, "trace_backward_graph", trace_if_closed),
+        wrap_in_thread(TensorVariable, "_method_register_hook", lambda *_: refuse("it hooks a gradient")),
     )
 
 
@@ -39,21 +40,17 @@ def _reaches_state(value: Any, seen: set[FunctionType]) -> bool:
     """Whether it is anything but torch, math, or a function whose globals and closure lead only to those."""
     if not isinstance(value, FunctionType):
         named = isinstance(value, ModuleType | BuiltinFunctionType | type)
-        return not named or _home(value).partition(".")[0] not in ("torch", "math")
+        return not named or not (inspect.getmodule(value) is math or is_in(file_of(value), "torch"))
     if value in seen:
         return False
     seen.add(value)
     reached = [cell.cell_contents for cell in value.__closure__ or ()]
-    if str(value.__globals__.get("__name__")).startswith("torch."):  # perhaps a decorator around the user's function
+    if is_in(value.__code__.co_filename, "torch"):  # perhaps a decorator around the user's function
         reached = [each for each in reached if isinstance(each, FunctionType)]
     else:
         reached += [value.__globals__[name] for name in _names(value.__code__) if name in value.__globals__]
         reached += [each for each in value.__defaults__ or () if not isinstance(each, _UNCHANGING)]
     return any(_reaches_state(each, seen) for each in reached)
-
-
-def _home(value: Any) -> str:
-    return value.__name__ if isinstance(value, ModuleType) else str(value.__module__)
 
 
 def _names(code: CodeType) -> Iterator[str]:

@@ -1,6 +1,8 @@
 """Private names of torch."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from functools import cache
 from itertools import chain
 from operator import attrgetter
 from typing import Any
@@ -15,10 +17,26 @@ __all__ = ["TorchDispatchMode"]
 
 _GRADIENT_HOOKS = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 grad_of: Callable[[Tensor], Tensor | None] = Tensor.grad.__get__  # type: ignore[union-attr]
+set_grad: Callable[[Tensor, Any], None] = Tensor.grad.__set__  # type: ignore[union-attr]
 add_each = torch._foreach_add_
 copy_each = torch._foreach_copy_
 multiply_each = torch._foreach_mul_
 adjust_scale = torch._amp_update_scale_
+
+
+def lasting_like(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Uninitialised memory that outlives a step. Among a step's activations, it would keep their blocks reserved."""
+    with torch.inference_mode(False):
+        if tensor.is_cuda and not torch.cuda.is_current_stream_capturing():
+            # Streams share no blocks, and nothing is ever launched on this one.
+            with suppress(torch.OutOfMemoryError), torch.cuda.stream(_idle_stream(tensor.device)):
+                return torch.empty_like(tensor.detach(), dtype=dtype)
+        return torch.empty_like(tensor.detach(), dtype=dtype)
+
+
+@cache
+def _idle_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device, priority=-1)
 
 
 def zero_each(tensors: list[Tensor]) -> None:

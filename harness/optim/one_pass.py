@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from harness.internals.pytorch import SkipsByItself
+from harness.internals.pytorch import SkipsByItself, lasting_like
 from harness.optim.passes import followed, placed_like
 from harness.optim.tables import Batch, Row, capturing, group_rows
 
@@ -57,7 +57,7 @@ class OnePassOptimizer(SkipsByItself, Optimizer):
             if state.get(name) is None:
                 if capturing(param.device):
                     raise RuntimeError("Run one step eagerly before capturing it in a CUDA graph.")
-                state[name] = torch.zeros_like(param, dtype=torch.promote_types(param.dtype, torch.float32))
+                state[name] = lasting_like(param, torch.promote_types(param.dtype, torch.float32)).zero_()
         return state
 
     @torch.no_grad()

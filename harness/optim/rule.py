@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from harness.internals.pytorch import count_as_stepped, multiply_each, zero_each
@@ -163,6 +164,11 @@ class UpdateRule:
             update()
         self._measured.discard(optimizer)
         self.gradients.raw = False
+
+    def scratch_bytes(self) -> int:
+        """What an optimizer that is stepped by its own code may allocate meanwhile."""
+        own = (stepper.parameters for stepper in self.steppers if stepper.route == "host")
+        return max((sum(param.nbytes for param in params if not is_lazy(param)) for params in own), default=0)
 
     def key(self) -> Hashable:
         """What a graph of an update freezes of the rule itself."""

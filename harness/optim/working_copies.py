@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from harness.internals.pytorch import lasting_like
 from harness.optim.passes import convert
 
 
@@ -23,8 +24,7 @@ class WorkingCopies:
     def __call__(self, params: Sequence[Tensor]) -> list[Tensor]:
         """The copies, up to date."""
         new = [param for param in params if not _mirrors(self.of.get(param), param)]
-        with torch.inference_mode(False):
-            self.of.update({param: torch.empty_like(param.detach(), dtype=self.dtype) for param in new})
+        self.of.update({param: lasting_like(param, self.dtype) for param in new})
         stale = new if self._kept_current else params
         convert([self.of[param] for param in stale], stale)
         return [self.of[param] for param in params]

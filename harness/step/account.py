@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from harness.graphs.keyed_work import SteadyWork
+from harness.graphs.keyed_work import KeyedWork
 from harness.graphs.networks import Networks
 from harness.notices import notice
 from harness.step.whole_step import WholeStep
 
 # Failing to trace these only leaves the loss out of what is compiled.
 _STEPS = ("training_step", "training_loss")
-Worker = Networks | SteadyWork | WholeStep
+Worker = Networks | KeyedWork | WholeStep
 
 
 class Account:
@@ -73,7 +73,7 @@ class Account:
 def _facts_of(worker: Worker) -> Iterator[tuple[str, str]]:
     if isinstance(worker, WholeStep):
         yield from [("whole step", "")] if worker.replays else []
-    elif isinstance(worker, SteadyWork):
+    elif isinstance(worker, KeyedWork):
         yield from [("update", "")] if worker.replays["update"] else []
     else:
         for call in worker.calls:

@@ -1,5 +1,6 @@
 """Chooses what is replayed or compiled in a call of the Trainer, and keeps an account of it."""
 
+import traceback
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,7 +16,8 @@ from harness.callbacks import GpuMemory, StepTimer
 from harness.data.batches.loader import ImageLoader
 from harness.errors import InputError, require, setting
 from harness.graphs import recorder
-from harness.graphs.keyed_work import SteadyWork
+from harness.graphs.budget import Budget
+from harness.graphs.keyed_work import KeyedWork
 from harness.graphs.networks import Networks, holds_compiled
 from harness.graphs.obstacles import explain
 from harness.graphs.settings import Settings
@@ -53,7 +55,9 @@ class Replay:
         self.choose_layout, self.may_autotune = choose_layout, may_autotune
         self.account = Account()
         self._installed = False
+        self._settings: Any = None
         self._networks: Networks | None = None
+        self._traced: list[Networks] = []
         self._whole: WholeStep | None = None
         self._autotuning = ExitStack()
 
@@ -63,8 +67,8 @@ class Replay:
             undo.callback(vars(self).update, _installed=False, _networks=None, _whole=None, _settings=None, undo=None)
             self._installed, self.undo = True, undo
             self._install(trainer, trainer.lightning_module)
+        self._before_other_code()
         if self._whole:
-            self._whole.interrupt()
             loader = trainer.train_dataloader
             if trainer.training and isinstance(loader, ImageLoader) and loader.maker.in_place:
                 self._whole.owns_batches = True
@@ -88,19 +92,19 @@ class Replay:
         distributed = isinstance(trainer.strategy, DDPStrategy)
         self._settings = settings = Settings(
             device,
-            graphs,
+            Budget(graphs) if graphs else None,
             compile=lambda: compiling and trainer.training,
             channels_last=self.choose_layout and not has_fixed_python(module) and graphs is not None,
             copies=precision.copies,
             narrow_gradients=lambda: fitting and not distributed and precision.gradients_may_stay_narrow,
             assign_gradients=not distributed,
-            taps_activations=True,
+            in_own_backward=lambda: precision.in_backward,
             eager=bool(self.cuda_graph),
             before_warm_up=self._before_warm_up,
             on_trouble=self._on_trouble,
         )
         self.undo.callback(self._autotuning.close)
-        self.undo.enter_context(ignoring("Grad strides do not match"))  # DDP's, of 1×1 kernels during the warm-up
+        self.undo.enter_context(ignoring("Grad strides do not match"))  # DDP's, of 1×1 kernels
         if graphs and fitting and has_fixed_python(module) and not distributed:
             self._replay_whole_steps(trainer, module, settings, compiling)
         if not compiled_by_user(module):
@@ -110,19 +114,28 @@ class Replay:
         if graphs and fitting:
             # Waking autograd's own thread costs more than the few nodes that a replayed step leaves to it.
             self.undo.enter_context(torch.autograd.set_multithreading_enabled(False))
-            self.undo.enter_context(precision.rule.launched_by(updates := SteadyWork(graphs)))
+            self.undo.enter_context(precision.rule.launched_by(updates := KeyedWork(graphs)))
             self.undo.enter_context(self.account.following(updates))
 
     def _step(self, step: Step, batch: Any) -> dict[str, Any]:
+        if budget := self._settings.budget:
+            budget.begin_step()
+            budget.for_update = budget.for_update if self._batches else self.precision.rule.scratch_bytes()
         output = self._whole(step, batch) if self._whole else None
         output = step(batch) if output is None else output
         self._autotuning.close()
         self._batches += 1
         if self.cuda_graph and self._batches <= _PATIENCE and not self.account.replays_training():
             self._insist()
-        if self._whole and self._trainer.is_last_batch:
-            self._whole.interrupt()
+        if self._trainer.is_last_batch or self._trainer.global_step == self._trainer.max_steps:
+            self._before_other_code()
         return output
+
+    def _before_other_code(self) -> None:
+        if self._whole:
+            self._whole.interrupt()
+        if budget := self._settings and self._settings.budget:
+            budget.before_other_work()
 
     def _insist(self) -> None:
         gate = self._networks and self._networks.gate
@@ -138,13 +151,13 @@ class Replay:
     def _replay_whole_steps(
         self, trainer: Trainer, module: LightningModule, settings: Settings, compiling: bool
     ) -> None:
-        assert settings.recorder is not None
+        assert settings.budget is not None
         traced, copies = None, settings.copies if self.precision.mode.masters else None
         if compiling or self.precision.mode.masters:
-            uncaptured = replace(settings, recorder=None, copies=copies)
+            uncaptured = replace(settings, budget=None, copies=copies)
             traced = self._own(Networks(module, [Classifier.compiled_methods[0]], uncaptured, with_parts=False))
         self._whole = whole = WholeStep(
-            trainer, self.precision, settings.recorder, traced, lambda error: self._on_trouble("the step", error)
+            trainer, self.precision, settings.budget, traced, lambda error: self._on_trouble("the step", error)
         )
         self.undo.callback(whole.release)
         self.undo.enter_context(self.account.following(whole))
@@ -164,6 +177,8 @@ class Replay:
         self._networks = self._own(Networks(module, names, settings))
 
     def _own(self, networks: Networks) -> Networks:
+        self._traced.append(networks)
+        self.undo.callback(self._traced.remove, networks)
         self.undo.callback(networks.close)
         self.undo.enter_context(self.account.following(networks))
         return networks
@@ -207,17 +222,22 @@ class Replay:
             self.account.autotuned = True
 
     def _on_trouble(self, part: str, error: BaseException) -> None:
-        graphs = self._settings.recorder
+        budget = self._settings.budget
         self._leave_out_of_timings()
-        if isinstance(error, torch.OutOfMemoryError) and graphs:
-            self._settings.recorder = None
-            self.account.hold_back("everything", "the graphs do not fit the GPU's memory beside an eager step", None)
-            if self._networks:
-                self._networks.release()
+        if isinstance(error, torch.OutOfMemoryError):
+            traceback.clear_frames(error.__traceback__)  # they hold the graphs
+            self.account.hold_back(
+                "everything", "the graphs do not fit the GPU's memory beside the rest of a step", None
+            )
+            self._settings.budget = None
+            for networks in self._traced if not self.compile else ():
+                networks.step_aside()
             if self._whole:
                 self._whole.stop()
-            error.__traceback__ = None  # its frames hold the graphs
-            graphs.give_back_memory()
+            if self.precision.copies:
+                self.precision.copies.of.clear()
+            if budget:
+                budget.drop()
         else:
             obstacle = explain(error)
             self.account.hold_back(part, obstacle.reason, obstacle.source)

@@ -9,8 +9,10 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
 
+from harness.graphs.budget import Budget
 from harness.graphs.networks import Networks
-from harness.graphs.recorder import Recorder, Replay
+from harness.graphs.obstacles import NotReplayable
+from harness.graphs.recorder import Pool, Replay
 from harness.internals.pytorch import has_gradient_hooks, has_hooks, module_state
 from harness.internals.trainer import Step, count_steps, logs_this_step
 from harness.optim.casting import map_tensors
@@ -44,15 +46,16 @@ class WholeStep:
         self,
         trainer: Trainer,
         precision: ModePrecision,
-        recorder: Recorder,
+        budget: Budget,
         traced: Networks | None,
         give_up: Callable[[BaseException], None],
     ) -> None:
         self.trainer, self.module, self.precision = trainer, trainer.lightning_module, precision
-        self.recorder, self.traced, self._give_up = recorder, traced, give_up
+        self.budget, self.recorder, self.traced, self._give_up = budget, budget.recorder, traced, give_up
+        budget.holders.append(self._drop_graphs)
         self.replays = self._fruitless_changes = 0
         self.running = self.owns_batches = False
-        self._pool = recorder.new_pool()
+        self._pool = Pool()
         self._graphs: dict[Hashable, _Graph] = {}
         self._eager_steps: dict[Hashable, int] = {}
         self._state: list[Any] = []
@@ -67,8 +70,12 @@ class WholeStep:
         """Other code has run, and may have changed anything."""
         self._unchecked = True
 
-    def release(self) -> None:
+    def _drop_graphs(self) -> None:
         self._graphs.clear()
+        self._pool = Pool()
+
+    def release(self) -> None:
+        self._drop_graphs()
         self._eager_steps.clear()
 
     def stop(self) -> None:
@@ -77,6 +84,11 @@ class WholeStep:
 
     def __call__(self, step: Step, batch: Any) -> dict[str, Any] | None:
         """None if this step is not one to replay whole."""
+        if (output := self._step(step, batch)) is None and self._graphs:
+            self.budget.before_eager_call()
+        return output
+
+    def _step(self, step: Step, batch: Any) -> dict[str, Any] | None:
         precision, inputs = self.precision, _tensors(batch, self.recorder.device)
         if self._fruitless_changes >= _MAX_FRUITLESS_CHANGES or inputs is None:
             return None
@@ -94,9 +106,10 @@ class WholeStep:
             # The first shape is also traced and compiled.
             due = self._eager_steps.setdefault(key, 5 if self.traced and not self._eager_steps else 3)
             self._eager_steps[key] = max(0, due - 1)
-            graph = None if due else self._capture(step, batch)
-            if graph is None:
-                return self._eager(step, batch) if due else None
+            if due or not self.budget.may_capture:
+                return self._eager(step, batch)
+            if (graph := self._capture(step, batch)) is None:
+                return None
             self._graphs[key] = graph
         return self._replay(graph, inputs)
 
@@ -144,6 +157,7 @@ class WholeStep:
             yield
 
     def _eager(self, step: Step, batch: Any) -> dict[str, Any]:
+        self.budget.before_eager_call()
         with self._stepping():
             output = step(batch)
         if not self.precision.observers.between_steps:
@@ -157,9 +171,9 @@ class WholeStep:
             stepper.publish_learning_rates()
         logs, before = HeldLogs(self.module), self.trainer.global_step
         try:
-            with self.recorder.leaving_room(), self._stepping(), logs.holding():
+            with self.budget.capturing(self, whole_step=True), self._stepping(), logs.holding():
                 replay, output = self.recorder.capture(lambda: step(static), self._pool)
-        except RuntimeError as error:
+        except (RuntimeError, NotReplayable) as error:
             self.stop()
             self._give_up(error)
             return None

@@ -2,11 +2,13 @@
 
 import copy
 import random
+from operator import attrgetter
 
 import lightning as L
 import numpy as np
 import torch
 from torch import nn
+from torch.autograd import grad as ask
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
@@ -415,6 +417,69 @@ class Adversarial(Plain):
         return super().loss((batch[0] + slope, batch[1]))
 
 
+class BalancesLosses(Plain):
+    """As GradNorm does, under a name that no search would find."""
+
+    ask = staticmethod(torch.autograd.grad)
+
+    def loss(self, batch):
+        output = self.net(batch[0])
+        losses = F.mse_loss(output, batch[1]), output.abs().mean() + self.net.last.weight.square().sum()
+        if self.global_step < 9:
+            return sum(losses)
+        slopes = [self.ask(each, [self.net.last.weight, self.net.first.weight], retain_graph=True) for each in losses]
+        return losses[0] + losses[1] * slopes[0][0].norm() / (slopes[1][0].norm() + slopes[1][1].norm())
+
+
+class PenalisesWeightsGradients(Plain):
+    def loss(self, batch):
+        loss = super().loss(batch)
+        if self.global_step % 8 == 7:
+            loss = loss + sum(each.square().sum() for each in ask(loss, list(self.parameters()), create_graph=True))
+        return loss
+
+
+class HandsOutHidden(Net):
+    def forward(self, x):
+        hidden = self.hidden(x)
+        return self.last(hidden), hidden
+
+
+class TapsAnActivation(Plain):
+    network = HandsOutHidden
+
+    def loss(self, batch):
+        output, self.hidden = self.net(batch[0])
+        loss = F.mse_loss(output, batch[1]) + self.hidden.square().mean()
+        return self.tap(loss) if self.global_step > 9 else loss
+
+    def tap(self, loss):
+        return loss * (1 + ask(loss, self.hidden, retain_graph=True)[0].norm())
+
+    def validation_step(self, batch, batch_idx):
+        self.seen.append(self.net(batch[0])[0])
+
+
+class HooksAnActivation(TapsAnActivation):
+    def tap(self, loss):
+        torch.Tensor.register_hook(self.hidden, lambda gradient: gradient.clamp(-0.01, 0.01))
+        return loss
+
+
+class RetainsAnActivationsGradient(TapsAnActivation):
+    def tap(self, loss):
+        self.hidden.retain_grad()
+        return loss
+
+    def on_train_batch_end(self, *_):
+        self.seen += [self.hidden.grad] if self.global_step > 10 else []
+
+
+class ReadsGradientsAfterTheStep(Plain):
+    def on_train_batch_end(self, *_):
+        self.seen += map(attrgetter("gr" + "ad"), self.parameters()) if self.global_step > 9 else []
+
+
 class Accumulates(Plain):
     trainer_options = (("accumulate_grad_batches", 3), ("gradient_clip_val", 0.2), ("val_check_interval", 6))
 
@@ -482,6 +547,13 @@ class RetainsTheGraph(Plain):
         self.manual_backward(output.abs().mean())
         self.optimizers().step()
         self.optimizers().zero_grad()
+
+
+class TrainsOneLayerByHand(RetainsTheGraph):
+    def training_step(self, batch, batch_idx):
+        self.optimizers().zero_grad()
+        self.manual_backward(self.loss(batch), inputs=[self.net.last.weight] if batch_idx % 2 else None)
+        self.optimizers().step()
 
 
 class Gan(RetainsTheGraph):

@@ -1,17 +1,21 @@
 """A CUDA graph's semantics on a CPU: a tape of operations on fixed memory, with all of the Python frozen."""
 
-from contextlib import nullcontext
+import weakref
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from harness.internals.autograd import borrowed
+
+ALLOCATIONS = {getattr(torch.ops.aten, name) for name in ("empty", "empty_like", "empty_strided")}
+
 
 def pinned(tensor):
-    """The same memory, whatever later happens to the tensor."""
-    with torch.inference_mode(False):
-        blank = torch.empty(0, dtype=tensor.dtype)
-        return blank.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
+    """The same memory, whatever later happens to the tensor. As in a graph, that does not count as holding it."""
+    alias = borrowed(tensor) if tensor.numel() else torch.empty_like(tensor)
+    alias.kept = tensor.untyped_storage()
+    return alias
 
 
 def storages(values):
@@ -39,7 +43,9 @@ class Tape(TorchDispatchMode):
         result = operation(*args, **kwargs)
         new = {key: storage for key, storage in storages(result).items() if key not in read}
         self.made |= new
-        if new or (operation._schema.is_mutable and torch.Tag.inplace_view not in operation.tags):
+        if operation.overloadpacket in ALLOCATIONS:
+            result.untyped_storage().fill_(0)  # a valid index, until the real values are copied in
+        elif new or (operation._schema.is_mutable and torch.Tag.inplace_view not in operation.tags):
             self.operations.append((operation, *arguments, tree_map_only(torch.Tensor, pinned, result)))
         return result
 
@@ -60,16 +66,23 @@ class Tape(TorchDispatchMode):
 
 
 class TapeRecorder:
-    leaving_room = nullcontext
-    random_state, set_random_state = staticmethod(torch.get_rng_state), staticmethod(torch.set_rng_state)
+    """Its memory is `limit` bytes, of which the graphs take one each."""
+
+    limit = 2**40
+    borrowed = staticmethod(pinned)
 
     def __init__(self, device, on_capture):
-        self.device, self.capturing = device, False
+        self.device, self.capturing, self.tapes = device, False, weakref.WeakSet()
 
-    def new_pool(self):
-        return None
+    def reserved(self):
+        return len(self.tapes)
 
-    def give_back_memory(self):
+    allocated = peak = reserved
+
+    def spare(self):
+        return self.limit - self.reserved()
+
+    def free_cache(self):
         pass
 
     def is_capturing(self):
@@ -77,6 +90,7 @@ class TapeRecorder:
 
     def capture(self, work, pool):
         tape, self.capturing = Tape(), True
+        self.tapes.add(tape)
         try:
             with torch.random.fork_rng([]), tape:
                 return tape.replay, work()

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import harness
-from harness.graphs.segment import Segment
+from harness.graphs.captured import Run
 from tests.graphs import blind_spots, habits
 from tests.helpers import fitted, flat, relative_error
 
@@ -47,7 +47,7 @@ def test_a_blind_spot_costs_only_the_replay_that_it_must(graphs, habit, parts):
 
 ON_WORKING_COPIES = """
 Accumulates CallsTwice EditsGradients FeedsAConvolution Gan HooksAGradient PenalisesGradientsLater RebindsData
-ReplacesALayer TiesWeights ViewsFeatureMaps WritesThroughData
+BalancesLosses ReadsGradientsAfterTheStep ReplacesALayer TiesWeights ViewsFeatureMaps WritesThroughData
 """
 
 
@@ -84,12 +84,11 @@ def test_gradients_that_nothing_adds_to_stay_in_half_precision(graphs):
 
 
 def test_the_warm_up_does_not_copy_an_activation_that_the_network_hands_out(graphs, monkeypatch):
-    computed, run = [], Segment._run
+    computed, seen, run = [], [], Run.__init__
 
-    def spy(segment, inputs):
-        outputs = run(segment, inputs)
-        computed.append({each.data_ptr() for each in outputs})
-        return outputs
+    def spy(self, function, inputs):
+        run(self, function, inputs)
+        computed.extend([] if len(computed) + len(seen) else [{each.data_ptr() for each in self.outputs}])
 
     class HandsOut(habits.Net):
         def forward(self, x):
@@ -102,13 +101,13 @@ def test_the_warm_up_does_not_copy_an_activation_that_the_network_hands_out(grap
         def loss(self, batch):
             result, hidden = self.net(batch[0])
             if computed:
-                self.seen.append(hidden.data_ptr() in computed.pop())
+                seen.append(hidden.data_ptr() in computed.pop())
             return (result - batch[1]).square().mean()
 
-    monkeypatch.setattr(Segment, "_run", spy)
+    monkeypatch.setattr(Run, "__init__", spy)
     module = train(harness.Trainer, Watches, graphs, limit_val_batches=0)
     assert module.trainer.summary["replay"]["training"] == ["net"]
-    assert set(module.seen) == {True}
+    assert seen == [True]
 
 
 @pytest.mark.parametrize("habit", [habits.Plain, habits.BranchesOnValues, habits.HasMetricsAndOwnForward])

@@ -4,7 +4,8 @@ from collections import Counter
 
 from torch import Tensor, fx, nn
 
-from harness.graphs.reading import name_of, results, tensors_of
+from harness.graphs.obstacles import NotReplayable
+from harness.graphs.reading import inner_results, name_of, results, tensors_of
 from harness.internals.autograd import storage_id
 from harness.internals.dynamo import example
 
@@ -16,6 +17,8 @@ def split_off_views(graph: fx.Graph) -> fx.GraphModule | None:
     if len(sharing) == len(outputs):
         return None
     kept = list(dict.fromkeys(_base(node) if sharing[_base(node)] > 1 else node for node in outputs))
+    if any(outputs[at] not in kept and _computes_from(outputs[at]) for at in inner_results(graph)):
+        raise NotReplayable("it hands out two views of an activation that it goes on to use")
     after = fx.Graph()
     made = {node: after.placeholder(f"result_{at}") for at, node in enumerate(kept)}
 
@@ -28,6 +31,11 @@ def split_off_views(graph: fx.Graph) -> fx.GraphModule | None:
     after.output([make(node) for node in outputs])
     graph.output_node().args = (tuple(kept),)
     return fx.GraphModule(nn.Module(), after)
+
+
+def _computes_from(view: fx.Node) -> bool:
+    """If so, a hook on the view that is taken afterwards would miss part of its gradient."""
+    return any(user.op != "output" and (not _is_view(user) or _computes_from(user)) for user in view.users)
 
 
 def _base(node: fx.Node) -> fx.Node:
