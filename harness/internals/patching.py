@@ -45,6 +45,8 @@ def _mixed(*kinds: type) -> type:
         return _blank, kinds, *base.__reduce_ex__(self, protocol)[2:]  # type: ignore[call-arg, arg-type]
 
     names = {"mixed_from": kinds, "__reduce_ex__": reduce, "__module__": base.__module__}
+    # LightningCLI would otherwise find two classes for a short name such as DDPStrategy.
+    names["__qualname__"] = f"{base.__qualname__}.<locals>.{base.__name__}"
     return type(base)(base.__name__, kinds, names) if len(kinds) > 1 else base
 
 
