@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from harness.internals.fetching import call_before_fetch
+from harness.internals.trainer import call_before_fetch
 from harness.notices import notice
 
 from .bottleneck import starvation

@@ -2,12 +2,12 @@
 
 import difflib
 import signal
-import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from pathlib import Path
+
+from harness.user_code import owner_of
 
 _ON_COMMAND_LINE = ContextVar("on_command_line", default=False)
 
@@ -82,9 +82,4 @@ def require(condition: object, message: str) -> None:
 
 def users_frames(error: BaseException) -> list[traceback.FrameSummary]:
     """The part of a traceback that is in neither the harness nor an installed library."""
-    libraries = (sysconfig.get_path("stdlib"), sysconfig.get_path("scripts"), str(Path(__file__).parent), "<")
-    return [
-        frame
-        for frame in traceback.extract_tb(error.__traceback__)
-        if not frame.filename.startswith(libraries) and "-packages" not in frame.filename
-    ]
+    return [frame for frame in traceback.extract_tb(error.__traceback__) if owner_of(frame.filename) == "user"]

@@ -163,9 +163,10 @@ class Trainer(pl.Trainer):
             super().__init__(**given)
             if step.attach(self):
                 first.append(Thawing())
+                report_from_workers(self)
             else:
-                timers = []
-            report_from_workers(self)
+                require(ema is None, "ema cannot apply with this version of torch or Lightning. Drop it.")
+                timers, last = [], []
         if step.precision:  # it waits for the device on logging steps, so the timers do their work before it
             last.insert(0, Health(step.precision, health_checks))
         self.own_callbacks = [*map(mark_passive, first), *timers, *map(mark_passive, last)]

@@ -18,7 +18,7 @@ from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from lightning.pytorch import LightningModule, Trainer
 from torch import nn
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
-from torchmetrics import Metric
+from torchmetrics import Metric, SumMetric
 
 from harness.data.batches.loader import ImageLoader
 from harness.internals.evaluation import LoggedValues, around_batches, forget_updates, replace_loaders, with_batches
@@ -160,7 +160,9 @@ class ExactEvaluation(Scoped):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if trainer.world_size == 1 or trainer.strategy.root_device.type not in ("cpu", "cuda"):
             return
-        if not torch.distributed.is_initialized() or not available("exact evaluation", trainer=trainer):
+        if not torch.distributed.is_initialized() or not available(
+            "exact evaluation", trainer=trainer, metric=SumMetric()
+        ):
             return
         self._trainer, self._logged, self._had_filler = trainer, LoggedValues(trainer.world_size), False
         self._shards: list[_Shard] = []

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch.utils._pytree import tree_leaves
 
 from harness.graphs.obstacles import DRAWS, WAITS, NotReplayable, source_of
 from harness.internals.dynamo import example, is_argument
@@ -42,8 +41,13 @@ def results(graph: fx.Graph) -> list[fx.Node]:
     return list(graph.output_node().args[0])  # type: ignore[arg-type]
 
 
+def leaves(value: Any) -> list[Any]:
+    parts = value.values() if isinstance(value, dict) else value if isinstance(value, tuple | list) else None
+    return [value] if parts is None else [leaf for part in parts for leaf in leaves(part)]
+
+
 def tensors_of(node: fx.Node) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(example(node)) if isinstance(leaf, Tensor)]
+    return [leaf for leaf in leaves(example(node)) if isinstance(leaf, Tensor)]
 
 
 def state_inputs(graph: fx.Graph, inputs: list[Any]) -> list[int]:
@@ -84,7 +88,7 @@ def check_replayable(graph: fx.Graph, inputs: list[Any], device: torch.device) -
             other = "it takes a value from the host on each call, or a tensor that is not dense"
             raise NotReplayable(DRAWS if "random_value" in str(node.target) else other, source)
     for node in graph.nodes:
-        values = tree_leaves(example(node))
+        values = leaves(example(node))
         sizes = [size for tensor in tensors_of(node) for size in tensor.shape]
         if any(isinstance(each, torch.SymInt | torch.SymFloat | torch.SymBool) for each in (*values, *sizes)):
             raise NotReplayable(WAITS, source_of(node))

@@ -9,12 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch.utils._pytree import tree_leaves
 
 from harness.graphs.captured import Slot
 from harness.graphs.delivery import Homes
 from harness.graphs.obstacles import NotReplayable, explain
-from harness.graphs.reading import check_replayable
+from harness.graphs.reading import check_replayable, leaves
 from harness.graphs.segment import Segment
 from harness.graphs.settings import Settings
 from harness.internals.autograd import is_watched
@@ -94,9 +93,7 @@ class TracedCall:
             gate.thread = thread
 
     def _kind(self, args: tuple, kwargs: dict[str, Any]) -> _Kind:
-        shapes = tuple(
-            leaf.shape for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor) and not leaf.is_nested
-        )
+        shapes = tuple(leaf.shape for leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor) and not leaf.is_nested)
         key = (self.gate.training, shapes)
         if key not in self._kinds and len(self._kinds) >= _MAX_KINDS:
             self._kinds = {key: kind for key, kind in self._kinds.items() if kind.misses > 1 or kind.segments}

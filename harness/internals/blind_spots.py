@@ -40,7 +40,7 @@ class Assumptions:
             return False
         if any(name in vars(module) for module, name in self._missing):
             return False
-        return self._environment is None or self._environment == vars(os.environ)["_data"]
+        return self._environment is None or self._environment == _environment()
 
     def _current_methods(self) -> list[tuple]:
         attributes = ((kind, *pair) for kind in self._classes for pair in vars(kind).items())
@@ -71,7 +71,7 @@ class Assumptions:
         if isinstance(value, deque) and value.maxlen is not None:  # Dynamo would let it grow
             _refuse("it reads a deque with a maxlen")
         if value is os.environ or value is os.getenv:
-            self._environment = dict(vars(os.environ)["_data"])
+            self._environment = dict(_environment())
         variable = method(builder, value)
         if not variable.is_tensor():
             for kind in (value if isinstance(value, type) else type(value)).__mro__:
@@ -97,6 +97,10 @@ class Assumptions:
             _refuse("it fills a functools cache")
         self._cached.append((cache, size, ask, kept := ask()))
         return VariableTracker.build(tx, kept, GlobalSource(tx.output.install_global_by_id("cached", kept)))
+
+
+def _environment() -> Any:
+    return vars(os.environ).get("_data", os.environ)  # the first is a hundred times quicker to compare
 
 
 def _deny_compiling(method: Callable[..., Any], variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:

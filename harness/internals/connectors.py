@@ -1,6 +1,9 @@
 """Private names of what Lightning does around its loops: launching, signals, and choosing a checkpoint."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
+from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar
 
 from lightning.pytorch import Trainer
@@ -9,7 +12,7 @@ from lightning.pytorch.strategies import Strategy
 from harness import notices
 from harness.errors import Diverged
 from harness.internals.names import available, find
-from harness.internals.patching import Undo, mix_in, override, undo_all, wrap
+from harness.internals.patching import Undo, mix_in, override, undo_all, wrap, wrap_in_thread
 
 F = TypeVar("F")
 defaults_from_environment: Callable[[F], F] = find("lightning.pytorch.utilities.argparse._defaults_from_env_vars") or (
@@ -71,6 +74,24 @@ def load_only_what_is_named(trainer: Trainer) -> Undo:
         return None if path is None and named["model_provided"] else original(stage, path, **named)
 
     return wrap(trainer._checkpoint_connector, "_parse_ckpt_path", select)
+
+
+def prepare_workers(around_start: Callable[[], AbstractContextManager], first: Callable[[], None]) -> Undo:
+    """Any loader's workers, wherever it is kept, start under `around_start()` and begin with `first()`."""
+
+    def start_prepared(start: Callable[[Any], None], process: Any) -> None:
+        if getattr(process._target, "__name__", None) != "_worker_loop":  # torch's, or torchdata's
+            return start(process)
+        process._target = partial(_after, first, process._target)
+        with around_start():
+            return start(process)
+
+    return wrap_in_thread(BaseProcess, "start", start_prepared)
+
+
+def _after(first: Callable[[], None], work: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    first()
+    work(*args, **kwargs)
 
 
 def excuse_write_errors(logger: object, tell: Callable[[OSError], None]) -> Undo:

@@ -108,10 +108,6 @@ def _relay(function: Callable[..., Any]) -> Callable[..., Any]:
     return relay
 
 
-def replace_in_class(kind: type, name: str, value: object) -> Undo:
-    return set_attribute(kind, name, value)
-
-
 @contextmanager
 def ignoring(message: str = "", module: str = "") -> Iterator[None]:
     """Those warnings. `catch_warnings` would leave its filter behind, or drop another's, when threads overlap."""

@@ -1,27 +1,46 @@
 """Private names of torch."""
 
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import cache
 from itertools import chain
 from operator import attrgetter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from harness.internals.names import find
+from harness.internals.patching import Undo, wrap_in_thread
+
+if TYPE_CHECKING:
+    from torch.utils._python_dispatch import TorchDispatchMode
+else:
+    TorchDispatchMode = find("torch.utils._python_dispatch.TorchDispatchMode") or object
 __all__ = ["TorchDispatchMode"]
 
 _GRADIENT_HOOKS = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 grad_of: Callable[[Tensor], Tensor | None] = Tensor.grad.__get__  # type: ignore[union-attr]
 set_grad: Callable[[Tensor, Any], None] = Tensor.grad.__set__  # type: ignore[union-attr]
-add_each = torch._foreach_add_
-copy_each = torch._foreach_copy_
-multiply_each = torch._foreach_mul_
-adjust_scale = torch._amp_update_scale_
+
+
+def add_each(targets: Any, terms: Any) -> None:
+    torch._foreach_add_(targets, terms)
+
+
+def copy_each(targets: Any, sources: Any) -> None:
+    torch._foreach_copy_(targets, sources)
+
+
+def multiply_each(targets: Any, factor: Tensor) -> None:
+    torch._foreach_mul_(targets, factor)
+
+
+def adjust_scale(scale: Tensor, clean_steps: Tensor, overflow: Tensor, interval: int) -> None:
+    """Halves it on an overflow, and doubles it after `interval` clean steps."""
+    torch._amp_update_scale_(scale, clean_steps, overflow, 2.0, 0.5, interval)
 
 
 def lasting_like(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -95,11 +114,11 @@ class SkipsByItself:
 
 def step_hooks(optimizer: Optimizer) -> list[Callable[..., Any]]:
     """What `optimizer.step()` runs besides its class's method and a scheduler's bookkeeping."""
-    own = vars(optimizer).get("step")
+    own, shared = vars(optimizer).get("step"), sys.modules[Optimizer.__module__]
     by_scheduler = hasattr(own, "_wrapped_by_lr_sched") and getattr(own, "__wrapped__", None) is type(optimizer).step
     tables = (
         *(optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks),
-        *(_global_optimizer_pre_hooks, _global_optimizer_post_hooks),
+        *(shared._global_optimizer_pre_hooks, shared._global_optimizer_post_hooks),
     )
     return [hook for table in tables for hook in table.values()] + ([own] if own and not by_scheduler else [])
 
@@ -115,6 +134,21 @@ def has_gradient_hooks(tensor: Tensor) -> bool:
 
 def any_gradient_hooks(tensors: Iterable[Tensor]) -> bool:
     return any(chain.from_iterable(map(_GRADIENT_HOOKS, tensors)))
+
+
+def call_after_synchronize(listener: Callable[[], None]) -> Undo:
+    """torch's own debug mode does not report these explicit waits."""
+
+    def synchronize(original: Callable[..., None], device: Any = None) -> None:
+        mode = torch.cuda.get_sync_debug_mode()
+        torch.cuda.set_sync_debug_mode(0)  # so that a release which does report it is not heard twice
+        try:
+            original(device)
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+        listener()
+
+    return wrap_in_thread(torch.cuda, "synchronize", synchronize)
 
 
 def count_as_stepped(optimizer: Optimizer) -> None:

@@ -48,6 +48,22 @@ def intercept_step(trainer: Trainer, around: Callable[[Step, Any], dict[str, Any
     return partial(interceptors.remove, around)
 
 
+class _HeardFetching(_Base):
+    """No hook marks the moment at which the epoch loop asks its loader for a batch."""
+
+    def _on_before_fetch(self) -> None:
+        for listener in self.fetch_listeners:
+            listener()
+        super()._on_before_fetch()
+
+
+def call_before_fetch(trainer: Trainer, listener: Callable[[], None]) -> Undo:
+    """Takes effect from the next epoch's start."""
+    mix_in(loop := trainer.fit_loop.epoch_loop, _HeardFetching)
+    vars(loop).setdefault("fetch_listeners", []).append(listener)
+    return partial(vars(loop)["fetch_listeners"].remove, listener)
+
+
 def repeat_step(trainer: Trainer, batch: Any) -> None:
     """Runs the current batch's step again, past any interceptor, without counting it."""
     loop = trainer.fit_loop.epoch_loop

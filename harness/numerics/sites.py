@@ -6,10 +6,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-import lightning
 import torch
 from torch import Tensor, nn
 
@@ -17,8 +15,8 @@ from harness.internals.autograd import running_node, storage_id
 from harness.internals.pytorch import TorchDispatchMode, is_mutating
 from harness.numerics.tap import floats, layers
 from harness.optim.casting import named_root
+from harness.user_code import innermost_line, is_in
 
-_LIBRARIES = (torch.__path__[0], lightning.__path__[0], str(Path(__file__).parent.parent), "<")
 # Autocast narrows these whatever they are given, so fp32 operands do not help.
 _NARROWING = re.compile(r"mm$|convolution|attention|^cast$")
 
@@ -122,6 +120,5 @@ def _finite(tensors: list[Tensor]) -> bool:
 def _users_line(frames: Iterable[tuple]) -> str | None:
     """The innermost, of those inside the step."""
     frames = list(frames)
-    start = max((at for at, frame in enumerate(frames) if frame[0].startswith(_LIBRARIES[1])), default=0)
-    own = [frame for frame in frames[start:] if not frame[0].startswith(_LIBRARIES)]
-    return "{}:{}: `{}`".format(*own[-1]) if own else None
+    start = max((at for at, frame in enumerate(frames) if is_in(frame[0], "lightning")), default=0)
+    return innermost_line(frames[start:])

@@ -40,7 +40,7 @@ class LossScaler:
             assert self.scale is not None
             if halved is not None:
                 self.scale *= 1 + halved  # for the next line to take back
-            adjust_scale(self.scale, self.clean_steps, overflow, 2.0, 0.5, GROWTH_INTERVAL)
+            adjust_scale(self.scale, self.clean_steps, overflow, GROWTH_INTERVAL)
             self.scale.clamp_(COLLAPSED_SCALE, LARGEST_SCALE)
 
     def halve(self, overflow: Tensor) -> None:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
+from harness.internals.names import available
 from harness.internals.pytorch import count_as_stepped, grad_of, step_hooks
 from harness.optim import stock
 from harness.optim.adam import FusedAdam
@@ -38,6 +39,7 @@ class Stepper:
     def __init__(self, optimizer: Optimizer, device: torch.device, sparse: bool, own_hook: Callable) -> None:
         self.optimizer, self.device, self.sparse, self._own_hook = optimizer, device, sparse, own_hook
         self.calls_closure_first = unwrap(type(optimizer).step) in _USUAL_STEPS
+        self._hooks_known = available("update", optimizer=optimizer)
         self._engine: OnePassOptimizer | None = None
         self._layout: list[Any] = []
         self._route: Route = "host"
@@ -48,6 +50,8 @@ class Stepper:
     def route(self) -> Route:
         """Asked on every step, since groups, state and hooks come and go."""
         optimizer = self.optimizer
+        if not self._hooks_known:
+            return "host"
         hooked = any(hook != self._own_hook for hook in step_hooks(optimizer))
         layout = [
             hooked,

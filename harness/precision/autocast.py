@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from harness.internals.autocast import Rule, autocast_operations, set_rules, take_cuda_for_cpu
+from harness.internals.names import available
 from harness.internals.patching import Undo, undo_all
 
 # CUDA's rules. Any other operation that it has a rule for runs in fp32.
@@ -36,7 +37,7 @@ def apply_rules(device_type: str, spare_constants: bool) -> Undo:
         spare_constants: Products of fp32 tensors that no gradient passes through, such as targets and tables, stay in
             fp32. Otherwise only their outer products do, which are position tables, and gain nothing from fp16.
     """
-    if device_type not in ("cpu", "cuda"):
+    if device_type not in ("cpu", "cuda") or not available("autocast"):
         return lambda: None
     on_cpu, on_cuda = autocast_operations("cpu"), autocast_operations("cuda")
     banned = {name for name in on_cpu - on_cuda if name.startswith(tuple(_BANNED_PREFIXES.split()))}

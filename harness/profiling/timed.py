@@ -9,7 +9,7 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 
 from harness.callbacks import StepTimer, step_timer
-from harness.internals.fetching import call_before_fetch
+from harness.internals.trainer import call_before_fetch
 from harness.profiling.steps import Script, Scripted, batches, synchronized_clock
 from harness.profiling.trace import DATA, STEP, Recording, Trace, busy_time
 from harness.profiling.waits import Waits

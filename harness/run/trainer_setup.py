@@ -20,8 +20,13 @@ from harness.config.parser import Config
 from harness.data.cache.workers import obey_parent_alone
 from harness.data.interface import DataRequest
 from harness.errors import InputError, require
-from harness.internals.connectors import excuse_write_errors, leave_signals_alone, load_only_what_is_named, spawns
-from harness.internals.workers import prepare_workers
+from harness.internals.connectors import (
+    excuse_write_errors,
+    leave_signals_alone,
+    load_only_what_is_named,
+    prepare_workers,
+    spawns,
+)
 from harness.models.catalogue import find_network
 from harness.notices import notice
 from harness.step.hardware import suits_channels_last

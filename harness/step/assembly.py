@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.plugins import DoublePrecision, HalfPrecision, MixedPrecision, Precision
 
 from harness.errors import require, setting
@@ -68,7 +68,7 @@ class StepAssembly:
             f"{setting('cuda_graph', True)} needs a CUDA GPU, and this run is not on one.",
         )
         require(device != "mps" or trainer.precision != "64-true", "Apple's GPUs have no fp64. Use the CPU, or 32.")
-        if not (usable := available("modes", trainer=trainer)) and self.precision:
+        if not (usable := available("core", trainer=trainer, module=LightningModule())) and self.precision:
             self._refuse_own_options("the harness does not support this version of torch or Lightning")
             trainer.strategy.precision_plugin, self.precision = _stock_plugin(self.precision, device), None
         if self.precision:

@@ -86,7 +86,7 @@ class Replay:
         graphs = recorder.recorder_for(device, lambda: weak._leave_out_of_timings()) if wanted else None
         if not graphs and not compiling:
             return
-        if not available("replay", trainer=trainer, module=module):
+        if not (available("replay", module=module) and (device.type != "cuda" or available("cuda graphs"))):
             require(not (self.cuda_graph or compiling), "These libraries cannot replay or compile. Drop that option.")
             return
         distributed = isinstance(trainer.strategy, DDPStrategy)
