@@ -103,6 +103,8 @@ class Resuming(Scoped):
             "The processes read different checkpoints. Put the run on a disk that all hosts share, and let any "
             "earlier job that writes to it end first.",
         )
+        if position.epoch > (trainer.max_epochs or 0) > 0:  # Lightning refuses that
+            return False
         if states and len(states) != trainer.world_size:
             notice(f"The checkpoint was saved on {len(states)} device(s), so its epoch and random state are not kept.")
             return False
@@ -150,7 +152,7 @@ class Resuming(Scoped):
                 undo.enter_context(_state_kept(config.scheduler))
             for group in (group for optimizer in trainer.optimizers for group in optimizer.param_groups):
                 undo.enter_context(_values_kept(group))
-            undo.enter_context(_values_kept(trainer.lightning_module.state_dict(keep_vars=True)))
+            undo.enter_context(_values_kept(trainer.lightning_module.state_dict()))
             yield
 
     @contextmanager
@@ -200,4 +202,4 @@ def _values_kept(values: dict[str, Any]) -> Iterator[None]:
 
 
 def _is_dense(value: object) -> bool:
-    return type(value) in (Tensor, torch.nn.Parameter) and value.layout == torch.strided  # type: ignore[attr-defined]
+    return type(value) is Tensor and value.layout == torch.strided

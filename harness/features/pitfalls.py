@@ -7,6 +7,7 @@ from lightning.pytorch.callbacks import WeightAveraging
 
 from harness.features.last_step import WeightSnapshot
 from harness.notices import notice
+from harness.step.strategy import takes_modes
 
 _VALUES_COMPARED = 256
 
@@ -19,6 +20,7 @@ class Pitfalls(Callback):
 
     def __init__(self) -> None:
         self.raw_steps = self._counted = 0
+        self._said: set[str] = set()
         self._weights: WeightSnapshot | None = None
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -52,13 +54,14 @@ class Pitfalls(Callback):
             )
 
     def _say(self, message: str) -> None:
-        if message not in (said := vars(self).setdefault("_said", set())):
-            said.add(message)
+        if message not in self._said:
+            self._said.add(message)
             notice(message)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         saves_its_average = any(isinstance(each, WeightAveraging) for each in trainer.callbacks)  # type: ignore[attr-defined]
-        if trainer.checkpoint_callbacks and not saves_its_average:
+        # A sharded state_dict would have to be gathered.
+        if trainer.checkpoint_callbacks and not saves_its_average and takes_modes(trainer.strategy):
             self._weights = WeightSnapshot(pl_module, _VALUES_COMPARED)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

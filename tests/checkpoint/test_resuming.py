@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler, Weig
 
 import harness
 from tests.helpers import flat, quiet_trainer
+from tests.run.processes import status_of
 from tests.test_contract import Images, ThawsLater, Users
 
 
@@ -170,3 +171,15 @@ def test_a_save_that_fails_raises_and_leaves_the_last_one(monkeypatch):
         trainer.save_checkpoint(path)
     assert path.read_bytes() == before and list(path.parent.iterdir()) == [path]
     assert harness.Trainer(plugins=(own := TorchCheckpointIO())).strategy.checkpoint_io is own
+
+
+def on_two_ranks():
+    options = {"devices": 2, "strategy": "ddp_fork"}
+    unbroken = fit(L.Trainer, **options)
+    fit(harness.Trainer, save={"every_n_train_steps": 1}, **options)
+    assert same(fit(harness.Trainer, start=3, **options), unbroken)
+    assert "saved on 2 device(s)" in fit(harness.Trainer, start=3).trainer.summary["notices"][0]
+
+
+def test_each_rank_goes_on_with_its_own_samples_and_numbers():
+    assert status_of(on_two_ranks) == 0
