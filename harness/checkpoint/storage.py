@@ -1,19 +1,22 @@
-"""Checkpoint files: written whole or not at all, and checked when read."""
+"""Checkpoint files: written whole or not at all, loadable with `weights_only=True`, and checked when read."""
 
 import copy
 import io
 import pickle
 import zipfile
-from collections.abc import Callable
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Mapping, MutableSequence
 from contextlib import suppress
-from pathlib import Path
+from enum import Enum
+from pathlib import Path, PurePath
 from typing import Any
 
 import fsspec
+import numpy as np
 import torch
-from lightning.pytorch.plugins.io import CheckpointIO, TorchCheckpointIO
+from lightning.pytorch.plugins.io import TorchCheckpointIO
+from torch import Tensor
 
-from harness.checkpoint.loadable import plain_checkpoint
 from harness.errors import HarnessError, InputError, require
 from harness.files import check_format, persist, replacing
 from harness.notices import notice
@@ -22,6 +25,7 @@ CHECKPOINT_FORMAT = 1
 # `state_dict` holds the weights that were evaluated. Where training goes on from others, this key holds those.
 TRAINING_WEIGHTS = "training_state_dict"
 _MOST_WAITING = 3
+_PLAIN = (type(None), bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size)
 
 
 def read_checkpoint(path: Path, weights_only: bool = True) -> dict[str, Any]:
@@ -62,7 +66,7 @@ class AtomicCheckpointIO(TorchCheckpointIO):
             raise error.__cause__ or error from None  # the OSError that callers of Lightning expect
 
 
-class CheckpointFiles(CheckpointIO):
+class CheckpointFiles(TorchCheckpointIO):
     """Does all of the Trainer's saving and loading, that of users' own ModelCheckpoints too.
 
     A save that fails does not end training. The newest ones wait in memory to be tried again.
@@ -114,21 +118,16 @@ class CheckpointFiles(CheckpointIO):
 
     def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
         loaded, self.loaded = self.loaded, None
-        if loaded or not is_remote(path):
-            return loaded or read_checkpoint(Path(path))
-        with fsspec.open(str(path)) as file:
-            return torch.load(file, map_location="cpu", weights_only=True)
+        return loaded or (
+            super().load_checkpoint(path, weights_only=True) if is_remote(path) else read_checkpoint(Path(path))
+        )
 
     def remove_checkpoint(self, path: Any) -> None:
         self._waiting.pop(str(path), None)
         self.failures.pop(str(path), None)
         if not self.failures:  # its replacement may be the one that failed
             with suppress(OSError):
-                if is_remote(path):
-                    system, name = fsspec.core.url_to_fs(str(path))
-                    system.rm(name)
-                else:
-                    Path(path).unlink()
+                super().remove_checkpoint(path)
 
 
 def _upload(checkpoint: dict[str, Any], url: str) -> None:
@@ -150,3 +149,47 @@ def _write_file(checkpoint: dict[str, Any], path: Path) -> None:
             if isinstance(error.__context__, OSError):
                 raise error.__context__ from None
             raise OSError(error) from None
+
+
+def plain_checkpoint(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    checkpoint = dict(checkpoint)
+    for owner in ("", "datamodule_"):
+        checkpoint.pop(f"{owner}hparams_type", None)  # OmegaConf's class
+        if given := checkpoint.get(key := f"{owner}hyper_parameters"):
+            values = {name: _simplified(_without_containers(value)) for name, value in given.items()}
+            checkpoint[key] = {name: value for name, value in values.items() if _is_plain(value)}
+            for name in values.keys() - checkpoint[key].keys():
+                notice(f"Checkpoints leave out the hyperparameter '{name}', which weights_only=True cannot load.")
+    return _simplified(checkpoint)
+
+
+def _without_containers(value: Any) -> Any:
+    """OmegaConf's are neither dictionaries nor lists."""
+    if isinstance(value, Mapping) and not isinstance(value, dict):
+        return {key: _without_containers(item) for key, item in value.items()}
+    return [_without_containers(item) for item in value] if isinstance(value, MutableSequence) else value
+
+
+def _simplified(value: Any) -> Any:
+    """With tensors on the CPU, and NumPy numbers, paths and enums as the plain values that `weights_only` loads."""
+    if isinstance(value, Tensor):
+        return value.cpu()
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, PurePath | Enum):
+        return value.name if isinstance(value, Enum) else str(value)
+    if type(value) in (list, tuple):
+        return type(value)(map(_simplified, value))
+    if isinstance(value, dict):
+        kind = type(value) if type(value) in (OrderedDict, Counter) else dict
+        simple = kind({key: _simplified(item) for key, item in value.items()})
+        if kind is not dict:
+            vars(simple).update(vars(value))  # a state_dict's record of module versions
+        return simple
+    return value
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) in (list, tuple, set) or isinstance(value, dict):
+        return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
+    return type(value) in _PLAIN or isinstance(value, Tensor)

@@ -2,10 +2,12 @@
 
 import dataclasses
 import json
+import math
 import re
+from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, Literal
 
 import yaml
 from docstring_parser import parse as parse_docstring
@@ -17,8 +19,7 @@ from harness import trainer
 from harness.checkpoint.migrations import UNSAVED, without_unsaved
 from harness.config.namespaces import gathered, namespace_parameters, parameters, untyped_parameters
 from harness.config.options import STUDY_OPTIONS, Options
-from harness.config.settings import Settings
-from harness.errors import InputError, unknown, users_frames
+from harness.errors import InputError, require, unknown, users_frames
 from harness.internals.patching import ignoring
 from harness.precision.modes import MODES
 
@@ -41,6 +42,36 @@ SELECTORS = {
 }
 _WORDS = {"int": "a whole number", "float": "a number", "bool": "true or false", "str": "text", "list": "a list"}
 _ONLY_THE_TYPE = ("Expected a <class", "Expected a typing", "Expected a value", "Not a valid subclass")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The options of a run.
+
+    Args:
+        name: What TensorBoard and reports call the run. By default its model and precision.
+        init_from: A checkpoint, run folder or safetensors file whose weights a new run starts from.
+        monitor: A logged tag, such as val/acc. The weights with its best value are kept in best.ckpt.
+        monitor_goal: Whether the monitored tag should rise or fall. By default its name tells.
+        patience: Stop after this many validations without a gain in the monitored tag, by default val/loss.
+        test_after_fit: Evaluate the final weights, or the best ones, on the test set.
+        checkpoint_seconds: The longest time between checkpoints.
+        import_path: Where to look for package.module.Class. By default the current folder.
+    """
+
+    name: str | None = None
+    init_from: str | None = None
+    monitor: str | None = None
+    monitor_goal: Literal["max", "min"] | None = None
+    patience: int | None = None
+    test_after_fit: bool = False
+    checkpoint_seconds: float = 300
+    import_path: str | None = None
+
+    def __post_init__(self) -> None:
+        require(self.patience is None or self.patience >= 1, f"--patience must be at least 1, not {self.patience}.")
+        require(not math.isnan(self.checkpoint_seconds), "--checkpoint_seconds must be a number.")
+        require(self.monitor or self.patience or not self.monitor_goal, "--monitor_goal needs --monitor.")
 
 
 class Arguments:

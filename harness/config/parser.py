@@ -8,12 +8,11 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, seed_everything
 
-from harness.config.arguments import SELECTORS, SHORT_FLAGS, Arguments
+from harness.config.arguments import SELECTORS, SHORT_FLAGS, Arguments, Settings
 from harness.config.classes import NamedClass, find_callable, find_data, find_model
 from harness.config.imports import refusing
 from harness.config.namespaces import parameters, with_attributes
 from harness.config.options import CONFIG_FORMAT, GROUPS, Options, last, single, without
-from harness.config.settings import Settings
 from harness.data.module import ImageData
 from harness.errors import require
 from harness.modules.classifier import Classifier

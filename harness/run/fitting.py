@@ -13,7 +13,7 @@ from torch import Tensor
 
 from harness.checkpoint.storage import TRAINING_WEIGHTS, CheckpointFiles
 from harness.cluster.signals import StopRequest
-from harness.config.settings import Settings
+from harness.config.arguments import Settings
 from harness.data.interface import data_info
 from harness.errors import Diverged, require
 from harness.features.averaging import MovingAverage

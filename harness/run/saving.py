@@ -7,10 +7,10 @@ from pathlib import Path
 from lightning.pytorch import LightningModule, Trainer
 
 from harness.checkpoint.storage import CheckpointFiles
-from harness.cluster.agreement import Consensus
 from harness.cluster.signals import StopRequest
 from harness.internals.loops import call_when_settled, loader_is_spent
 from harness.internals.trainer import accumulating
+from harness.ranks import Consensus
 from harness.run.folder import LAST_CHECKPOINT, pasteable
 from harness.scoped import Scoped
 

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from harness.cluster import agreement
+from harness import ranks
 from tests.helpers import LAST, RUN, SUBJECTS, TINY, cli, run, summary
 from tests.run.processes import ended, srun
 from tests.run.subjects import OWN
@@ -90,9 +90,9 @@ def test_a_rank_ends_with_the_process_that_started_it():
 @pytest.mark.parametrize(("step_s", "gap"), [(0.01, 30), (1e-5, 200), (2, 1)])
 def test_ranks_vote_a_few_times_a_second(monkeypatch, step_s, gap):
     step, voted = 0, []
-    monkeypatch.setattr(agreement, "time", SimpleNamespace(monotonic=lambda: step * step_s))
-    monkeypatch.setattr(agreement, "HostChannel", lambda: SimpleNamespace(maximum=list))
-    ballot = agreement.Consensus(2, longest_s=300)
+    monkeypatch.setattr(ranks, "time", SimpleNamespace(monotonic=lambda: step * step_s))
+    monkeypatch.setattr(ranks, "HostChannel", lambda: SimpleNamespace(maximum=list))
+    ballot = ranks.Consensus(2, longest_s=300)
     for step in range(1, 1000):
         if ballot.due():
             assert ballot.maximum([15, 0]) == [15, 0]
