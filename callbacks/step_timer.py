@@ -7,14 +7,15 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 
 from harness.internals.trainer import call_before_fetch
 from harness.notices import notice
+from harness.scoped import Scoped
 
 from .bottleneck import starvation
 from .cadence import leading_shape, log, logging_due
-from .timings import KEPT, Timing, Timings, shares
+from .timings import KEPT, Timing, Timings
 
 _READ_EVERY = 64
 # After a fetch this long, the next reading or logging step may be minutes away.
@@ -38,7 +39,7 @@ class _HostEvent:
         return 1000 * (later.time - self.time)
 
 
-class StepTimer(Callback):
+class StepTimer(Scoped):
     """Times each training batch, and logs on the Trainer's logging steps and at the end. Each `fit` starts afresh.
 
     Validation, checkpointing and the first batches of each size are left out. Memory use is bounded.
@@ -64,21 +65,20 @@ class StepTimer(Callback):
     _is_streamed: Callable[[object], bool] | None = None
 
     def __init__(self, warmup_steps: int = 5) -> None:
+        super().__init__()
         self.warmup_steps = warmup_steps
-        self._stop_listening: Callable[[], None] | None = None
         self._reset(torch.device("cpu"))
 
     def _reset(self, device: torch.device) -> None:
         self._device, self._device_type = device, device.type
-        self._timings = Timings()
-        self._window: deque[Timing] = deque(maxlen=KEPT)
+        self._timings, self._window = Timings(), Timings()  # of the fit, and since the last logging step
         self._seen: dict[int, int] = {}
         self._unsettled, self._noticed = 0, False
         self._fetch_began: float | None = None
         vars(self).update(_without_events())
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | _without_events() | {"_stop_listening": None}
+        return super().__getstate__() | _without_events()
 
     @property
     def timed_steps(self) -> int:
@@ -90,13 +90,8 @@ class StepTimer(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._reset(trainer.strategy.root_device)
-        self._release()
-        self._stop_listening = call_before_fetch(trainer, self._before_fetch)
-
-    def _release(self) -> None:
-        if self._stop_listening:
-            self._stop_listening()
-        self._stop_listening = None
+        self.undo.close()
+        self.undo.callback(call_before_fetch(trainer, self._before_fetch))
 
     def _before_fetch(self) -> None:
         if self._fetch_began is None:
@@ -148,12 +143,8 @@ class StepTimer(Callback):
             self._say_if_starved(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._release()
         self._drain()
         self._log(trainer, finished=True)
-
-    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self._release()
 
     def _drain(self) -> None:
         if self._pending and self._device_type == "cuda":
@@ -177,17 +168,15 @@ class StepTimer(Callback):
             self._spare.append(start)
 
     def _record(self, timing: Timing) -> None:
-        self._window.append(timing)
+        self._window.add(timing)
         self._timings.add(timing)
 
     def _log(self, trainer: Trainer, finished: bool = False) -> None:
         self._collect()
-        if not self._window:
+        if not self._window.count:
             return
-        steps, waits, _, samples, loops = zip(*self._window, strict=True)
-        self._window.clear()
-        figures = shares(sum(steps), sum(waits), sum(loops), sum(samples), len(steps))
-        figures["step_ms"] = statistics.median(steps)
+        window, self._window = self._window, Timings()
+        figures = window.shares() | {"step_ms": statistics.median(window.kept_steps)}
         log(trainer, {f"time/{name}": value for name, value in figures.items()}, finished)
         self._say_if_starved(trainer)
 

@@ -18,13 +18,6 @@ class Timing(NamedTuple):
     loop_ms: float = 0.0
 
 
-def shares(step_ms: float, wait_ms: float, loop_ms: float, samples: int, batches: int) -> dict[str, float]:
-    """From totals. Waits are given as means, since a median hides a loader that stalls now and then."""
-    cycle_ms = max(step_ms + wait_ms + loop_ms, 1e-9)
-    figures = {"data_wait_ms": wait_ms / batches, "loop_ms": loop_ms / batches, "data_wait_share": wait_ms / cycle_ms}
-    return figures | ({"samples_per_s": 1000 * samples / cycle_ms} if samples else {})
-
-
 class Timings:
     def __init__(self) -> None:
         self.count = self.samples = 0
@@ -40,15 +33,18 @@ class Timings:
         self.step_ms += step_ms
         self.wait_ms += wait_ms
         self.loop_ms += loop_ms
-        if host_ms < self.fastest_host_ms:
-            self.fastest_host_ms = host_ms
+        self.fastest_host_ms = min(self.fastest_host_ms, host_ms)
         if self.count <= KEPT:
             self.kept_steps.append(step_ms)
         elif (slot := int(self._random() * self.count)) < KEPT:  # keeps a fair sample of all steps
             self.kept_steps[slot] = step_ms
 
     def shares(self) -> dict[str, float]:
-        return shares(self.step_ms, self.wait_ms, self.loop_ms, self.samples, self.count)
+        """Waits are given as means, since a median hides a loader that stalls now and then."""
+        cycle_ms = max(self.step_ms + self.wait_ms + self.loop_ms, 1e-9)
+        means = {"data_wait_ms": self.wait_ms / self.count, "loop_ms": self.loop_ms / self.count}
+        speed = {"samples_per_s": 1000 * self.samples / cycle_ms} if self.samples else {}
+        return means | {"data_wait_share": self.wait_ms / cycle_ms} | speed
 
     def summary(self) -> dict[str, float]:
         if not self.count:

@@ -28,23 +28,14 @@ class ForgivingStderr:
 
 def waiting_bar(description: str, images: int) -> tqdm:
     """For work on images before training. It shows only if the wait is long."""
-    delay, interval = (1, 0.2) if sys.stderr.isatty() else (10, 30)
-    timing = {"delay": delay, "mininterval": interval, "maxinterval": 60}
-    return tqdm(desc=description, total=images, unit=" images", leave=False, file=ForgivingStderr(), **timing)
+    return _bar(desc=description, total=images, unit=" images", leave=False, delay=1 if sys.stderr.isatty() else 10)
 
 
 def progress_bar(description: str, total: float, done: int = 0, unit: str = "step", shown: bool = True) -> tqdm:
-    """In a log file it redraws rarely."""
-    interval = 0.2 if sys.stderr.isatty() else 30
     known = total if math.isfinite(total) else None
-    return tqdm(
-        desc=description,
-        total=known,
-        initial=done,
-        unit=unit,
-        disable=not shown,
-        mininterval=interval,
-        maxinterval=60,
-        dynamic_ncols=True,
-        file=ForgivingStderr(),
-    )
+    return _bar(desc=description, total=known, initial=done, unit=unit, disable=not shown, dynamic_ncols=True)
+
+
+def _bar(**look: Any) -> tqdm:
+    """In a log file it redraws rarely."""
+    return tqdm(mininterval=0.2 if sys.stderr.isatty() else 30, maxinterval=60, file=ForgivingStderr(), **look)

@@ -14,7 +14,7 @@ from harness.cluster.signals import Warned, signals_as_errors
 from harness.config.options import shipped_configs
 from harness.errors import Diverged, HarnessError, Interrupted, unknown
 from harness.files import DISK_FULL, WriteError, cache_folder
-from harness.garbage import collection_paused
+from harness.internals.patching import collection_paused
 from harness.precision.modes import MODES
 from harness.progress import ForgivingStderr
 

@@ -2,14 +2,15 @@
 
 import os
 import signal
-import sys
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from harness.errors import Interrupted
+from harness.internals.patching import undo_all
 
 STOPS = (signal.SIGINT, signal.SIGTERM)
 _IMPATIENCE_S = 1.0
@@ -56,10 +57,9 @@ class StopRequest:
     def error(self, signum: int, advice: str = "") -> Interrupted:
         return (Warned if signum == self.warning else Interrupted)(signum, advice)
 
-    @contextmanager
-    def listening(self) -> Iterator[None]:
-        with _handled(self.signals, self):
-            yield
+    def listening(self) -> undo_all:
+        signals = self.signals if threading.current_thread() is threading.main_thread() else ()
+        return undo_all(*(partial(signal.signal, signum, signal.signal(signum, self)) for signum in signals))
 
     @contextmanager
     def as_errors(self) -> Iterator[None]:
@@ -78,28 +78,3 @@ def signals_as_errors() -> Iterator[None]:
     request = StopRequest(slurm_warning())
     with request.as_errors(), request.listening():
         yield
-
-
-@contextmanager
-def _handled(signals: Collection[int], handler: Callable[[int, Any], None]) -> Iterator[None]:
-    in_main = threading.current_thread() is threading.main_thread()
-    previous = {signum: signal.signal(signum, handler) for signum in signals if in_main}
-    try:
-        yield
-    finally:
-        for signum, earlier in previous.items():
-            signal.signal(signum, earlier)
-
-
-@contextmanager
-def held(signals: Collection[int]) -> Iterator[None]:
-    """Processes started meanwhile are deaf to these signals from their first instruction.
-
-    Only on Linux can they still tell their parent's SIGTERM from others'.
-    """
-    previous = signal.pthread_sigmask(signal.SIG_BLOCK, signals) if sys.platform == "linux" else None
-    try:
-        yield
-    finally:
-        if previous is not None:
-            signal.pthread_sigmask(signal.SIG_SETMASK, previous)

@@ -3,7 +3,6 @@
 import copy
 import math
 import random
-from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -12,6 +11,7 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
+from harness.internals.patching import wrap
 from harness.internals.trainer import Step, intercept_step, repeat_step
 from harness.numerics.sites import Site, Sites
 from harness.optim.casting import named_root
@@ -78,7 +78,7 @@ class Trial(Scoped):
 
     def _settle(self) -> str | None:
         scaler, sites = self._precision.rule.scaler, Sites(self._module)  # type: ignore[attr-defined]
-        with sites.following_layers(), self._precision.around_steps(sites.in_forward):  # type: ignore[attr-defined]
+        with wrap(self._precision, "forward_context", sites.in_forward):
             fault = self._rehearse()
         while fault == "gradients" and scaler.dynamic and scaler.scale > 2 * COLLAPSED_SCALE:
             scaler.scale /= 2
@@ -92,9 +92,7 @@ class Trial(Scoped):
     def _rehearse(self) -> str | None:
         """Runs the step without its update, and leaves no trace."""
         rule, state = self._precision.rule, _state(self._module)  # type: ignore[attr-defined]
-        with ExitStack() as stack:
-            stack.enter_context(rule.without_updates())
-            stack.enter_context(rule.counters.preserved())
+        with rule.rehearsing():
             before = rule.counters.read().skipped_steps
             repeat_step(self._trainer, self._begin())
             reading = rule.counters.read()

@@ -120,7 +120,7 @@ class Health(Callback):
         if self._batches[0] is None:
             return True
         buffers = {buffer: buffer.clone() for buffer in module.buffers()}
-        with isolate_rng(), rule.without_updates(), rule.counters.preserved(), HeldLogs(module).holding():
+        with isolate_rng(), rule.rehearsing(), HeldLogs(module).holding():
             repeat_step(trainer, self._batches[0])
             failed = rule.counters.read().bad_losses_in_a_row > 0
         module.zero_grad()

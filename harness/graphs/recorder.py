@@ -9,10 +9,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from harness.garbage import collection_paused
 from harness.graphs.other_threads import others_waiting
 from harness.internals.autograd import borrowed, leave_pool, own_blas_scratch
-from harness.internals.patching import ignoring
+from harness.internals.patching import collection_paused, ignoring
 from harness.internals.pytorch import TorchDispatchMode
 
 Result = TypeVar("Result")

@@ -51,11 +51,8 @@ class _WithStandIns(CombinedLoader):
     stand_ins: list[Any]
 
     def __iter__(self) -> Any:
-        loaders, self._flattened = self._flattened, self.stand_ins
-        try:
+        with override(self, "_flattened", self.stand_ins):
             return super().__iter__()
-        finally:
-            self._flattened = loaders
 
 
 def iterate_over(combined: CombinedLoader, stand_ins: list[Any]) -> Undo:

@@ -1,5 +1,6 @@
 """Changing other people's objects for a while. Each change returns its undo, and fits may overlap in threads."""
 
+import gc
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -14,14 +15,29 @@ _LOCK = threading.RLock()
 _changes: dict[object, tuple[Any, list[Any]]] = {}
 
 
-def override(owner: object, name: str, value: object) -> Undo:
+class undo_all:
+    """Runs these, the last first: when it is called, or at the end of a `with` block."""
+
+    def __init__(self, *undos: Undo) -> None:
+        self._undos = undos
+
+    def __enter__(self) -> None: ...
+
+    def __call__(self, *_: object) -> None:
+        for undo in reversed(self._undos):
+            undo()
+
+    __exit__ = __call__
+
+
+def override(owner: object, name: str, value: object) -> undo_all:
     """Sets an instance's own attribute, past any `__setattr__`."""
     own = vars(owner)
     previous, own[name] = own.get(name, _ABSENT), value
-    return partial(own.pop, name, None) if previous is _ABSENT else partial(own.__setitem__, name, previous)
+    return undo_all(partial(own.pop, name, None) if previous is _ABSENT else partial(own.__setitem__, name, previous))
 
 
-def wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> Undo:
+def wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> undo_all:
     """Routes calls of an instance's method through `wrapper(method, *args, **kwargs)`."""
     return override(owner, name, partial(wrapper, getattr(owner, name)))
 
@@ -55,7 +71,7 @@ def _blank(*kinds: type) -> object:
     return kind.__new__(kind)
 
 
-def set_shared(key: object, read: Callable[[], Any], write: Callable[[Any], object], value: Any) -> Undo:
+def set_shared(key: object, read: Callable[[], Any], write: Callable[[Any], object], value: Any) -> undo_all:
     """For a setting of the whole process. The latest change holds, and the last undo puts back what was there."""
     with _LOCK:
         changes = (_changes.get(key) or _changes.setdefault(key, (read(), [])))[1]
@@ -68,10 +84,14 @@ def set_shared(key: object, read: Callable[[], Any], write: Callable[[Any], obje
                 changes[:] = [each for each in changes if each is not own]
                 write(changes[-1][0] if changes else _changes.pop(key)[0])
 
-    return undo
+    return undo_all(undo)
 
 
-def set_attribute(owner: object, name: str, value: object) -> Undo:
+def collection_paused() -> undo_all:
+    return set_shared(gc, gc.isenabled, lambda on: gc.enable() if on else gc.disable(), False)
+
+
+def set_attribute(owner: object, name: str, value: object) -> undo_all:
     """`set_shared`, for an attribute of a class, a module or one of torch's backends."""
     inherited = isinstance(owner, type)
 
@@ -122,7 +142,3 @@ def ignoring(message: str = "", module: str = "") -> Iterator[None]:
         for each in (filters, warnings.filters):
             with suppress(ValueError):
                 each.remove(added)  # type: ignore[attr-defined]
-
-
-def undo_all(*undos: Undo) -> Undo:
-    return lambda: [undo() for undo in reversed(undos)]

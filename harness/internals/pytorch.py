@@ -24,18 +24,12 @@ __all__ = ["TorchDispatchMode"]
 _GRADIENT_HOOKS = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 grad_of: Callable[[Tensor], Tensor | None] = Tensor.grad.__get__  # type: ignore[union-attr]
 set_grad: Callable[[Tensor, Any], None] = Tensor.grad.__set__  # type: ignore[union-attr]
-
-
-def add_each(targets: Any, terms: Any) -> None:
-    torch._foreach_add_(targets, terms)
-
-
-def copy_each(targets: Any, sources: Any) -> None:
-    torch._foreach_copy_(targets, sources)
-
-
-def multiply_each(targets: Any, factor: Tensor) -> None:
-    torch._foreach_mul_(targets, factor)
+add_each: Callable[[Any, Any], None] = find("torch._foreach_add_")
+copy_each: Callable[[Any, Any], None] = find("torch._foreach_copy_")
+multiply_each: Callable[[Any, Tensor], None] = find("torch._foreach_mul_")
+is_mutating: Callable[[Any], bool] = attrgetter("_schema.is_mutable")
+# The module's own dictionary, which is far quicker to read than its attributes.
+buffers_of: Callable[[nn.Module], dict[str, Tensor | None]] = attrgetter("_buffers")
 
 
 def adjust_scale(scale: Tensor, clean_steps: Tensor, overflow: Tensor, interval: int) -> None:
@@ -73,17 +67,9 @@ def unscale_each(tensors: Sequence[Tensor], found_inf: Tensor, inverse: Tensor) 
             torch._amp_foreach_non_finite_check_and_unscale_(alike, found_inf, inverse)
 
 
-def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:
-    """The module's own dictionary, which is far quicker to read than its attributes."""
-    return module._buffers
-
-
 def has_hooks(module: nn.Module) -> bool:
-    return any(_hook_tables(module)) or nn.modules.module._has_any_global_hook()
-
-
-def _hook_tables(module: nn.Module) -> tuple[dict, ...]:
-    return module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
+    own = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
+    return any(own) or nn.modules.module._has_any_global_hook()
 
 
 def module_state(module: nn.Module) -> list[Any]:
@@ -92,10 +78,6 @@ def module_state(module: nn.Module) -> list[Any]:
     facts = [(each.data_ptr(), each.requires_grad, has_gradient_hooks(each)) for each in tensors]
     code = type(module), type(module).forward, has_hooks(module)
     return [(*code, *facts), *vars(module).values(), *module._modules.values()]
-
-
-def is_mutating(operation: Any) -> bool:
-    return operation._schema.is_mutable
 
 
 def stored_values(gradient: Tensor) -> Tensor:

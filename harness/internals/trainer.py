@@ -2,17 +2,14 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
-from harness.internals.patching import Undo, mix_in, undo_all, wrap
+from harness.internals.patching import Undo, mix_in, override, undo_all, wrap
 
-if TYPE_CHECKING:
-    _Base = Any
-else:
-    _Base = object
+_Base: Any = object  # a mixin uses whatever the class that it joins has
 Step = Callable[[Any], dict[str, Any]]
 
 
@@ -130,11 +127,8 @@ def declare_dtype(module: torch.nn.Module, dtype: torch.dtype) -> None:
 
 def call_in_hook(module: LightningModule, hook: str | None, function: Callable[[], object]) -> None:
     """`self.log` takes its defaults from the hook that it is called in."""
-    previous, module._current_fx_name = module._current_fx_name, hook
-    try:
+    with override(module, "_current_fx_name", hook):
         function()
-    finally:
-        module._current_fx_name = previous
 
 
 def after_backward_hooks(trainer: Trainer, optimizer: Any) -> None:
@@ -147,13 +141,9 @@ def keep_trainer_duties(trainer: Trainer) -> Undo:
 
     def as_automatic(function: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
         module = trainer.lightning_module
-        previous = module._automatic_optimization
-        # Written directly: nn.Module's __setattr__ is slow, and this runs several times a step.
-        vars(module)["_automatic_optimization"] = previous or getattr(module, "manual", False)
-        try:
+        automatic = module._automatic_optimization or getattr(module, "manual", False)
+        with override(module, "_automatic_optimization", automatic):
             return function(*arguments, **named)
-        finally:
-            vars(module)["_automatic_optimization"] = previous
 
     return undo_all(
         wrap(trainer.fit_loop.epoch_loop, "_update_learning_rates", as_automatic),

@@ -76,7 +76,7 @@ def _sightings(trainer: Trainer, rule: UpdateRule, batch: Any) -> list[_Sighting
             previous = layer
 
     rule.module.zero_grad()
-    with rule.without_updates(), rule.counters.preserved(), tapped(rule.module, observe):
+    with rule.rehearsing(), tapped(rule.module, observe):
         repeat_step(trainer, batch)
     return sightings
 

@@ -2,10 +2,9 @@
 
 import re
 import traceback
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from torch import Tensor, nn
 
 from harness.internals.autograd import running_node, storage_id
 from harness.internals.pytorch import TorchDispatchMode, is_mutating
-from harness.numerics.tap import floats, layers
+from harness.numerics.tap import entering, floats, layers
 from harness.optim.casting import named_root
 from harness.user_code import innermost_line, is_in
 
@@ -54,8 +53,12 @@ class Sites:
         self._running: list[str] = [""]
         self._sources: dict[int, tuple[str, ...]] = {}  # the layers that a half tensor comes from
 
-    def in_forward(self) -> TorchDispatchMode:
-        return _Watch(self, backward=False)
+    @contextmanager
+    def in_forward(self, usual: Callable[[], AbstractContextManager]) -> Iterator[None]:
+        """Wraps the precision plugin's `forward_context`."""
+        parts = dict(named_root(self._module).named_modules())
+        with usual(), _Watch(self, backward=False), entering(parts, self._running.append, self._leave):
+            yield
 
     @contextmanager
     def in_backward(self) -> Iterator[None]:
@@ -63,18 +66,7 @@ class Sites:
         with torch.autograd.set_detect_anomaly(True, check_nan=False), _Watch(self, backward=True):
             yield
 
-    @contextmanager
-    def following_layers(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for name, part in named_root(self._module).named_modules():
-                stack.callback(part.register_forward_pre_hook(partial(self._enter, name)).remove)
-                stack.callback(part.register_forward_hook(self._leave, always_call=True).remove)
-            yield
-
-    def _enter(self, name: str, *_: Any) -> None:
-        self._running.append(name)
-
-    def _leave(self, *_: Any) -> None:
+    def _leave(self) -> None:
         self._running.pop()
 
     def see(self, operation: Any, inputs: list[Tensor], outputs: list[Tensor], spoilt: bool, node: Any) -> None:

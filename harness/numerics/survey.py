@@ -1,10 +1,9 @@
 """`diagnose`: each layer's ranges over a few fp32 batches, and the advice that follows from them."""
 
 from collections import defaultdict
-from contextlib import ExitStack
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
 from harness.errors import require
@@ -12,6 +11,7 @@ from harness.numerics.ranges import Range
 from harness.numerics.tap import layers, tapped
 from harness.optim.counters import FIRST_SCALE
 from harness.progress import progress_bar
+from harness.scoped import Scoped
 
 GRADIENTS = ("activation_grad", "input_grad", "weight_grad")
 _FIRST_EXPONENT = int(FIRST_SCALE).bit_length() - 1
@@ -19,21 +19,21 @@ _FIRST_EXPONENT = int(FIRST_SCALE).bit_length() - 1
 _HEADROOM = 2
 
 
-class Survey(Callback):
+class Survey(Scoped):
     """Runs forward and backward passes without updating the weights."""
 
     def __init__(self, batches: int, verbose: bool = False) -> None:
+        super().__init__()
         self.wanted, self.batches, self.verbose = batches, 0, verbose
         self.ranges: dict[str, dict[str, Range]] = defaultdict(lambda: defaultdict(Range))
         self.feeders: dict[str, str] = {}  # the layer that ran just before each
         self._previous = ""
-        self._taps = ExitStack()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._taps.enter_context(trainer.precision_plugin.rule.without_updates())  # type: ignore[attr-defined]
+        self.undo.enter_context(trainer.precision_plugin.rule.without_updates())  # type: ignore[attr-defined]
         self.layers = layers(pl_module)
-        self._taps.enter_context(tapped(pl_module, self._observe))
-        self._bar = self._taps.enter_context(progress_bar("Surveying", self.wanted, shown=self.verbose))
+        self.undo.enter_context(tapped(pl_module, self._observe))
+        self._bar = self.undo.enter_context(progress_bar("Surveying", self.wanted, shown=self.verbose))
 
     def _observe(self, layer: str, role: str, tensor: Tensor) -> None:
         self.ranges[layer][role].add(tensor)
@@ -49,13 +49,10 @@ class Survey(Callback):
         trainer.should_stop = self.batches >= self.wanted
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._taps.close()
+        self.undo.close()
         for name, roles in self.ranges.items():
             for param in self.layers[name].parameters(recurse=False):
                 roles["weight"].add(param.detach())
-
-    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self._taps.close()
 
     def findings(self, given_scale: float | None) -> dict[str, Any]:
         """Gradients' fp16 shares are at `given_scale`, or else at the advised one."""

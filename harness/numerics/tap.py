@@ -62,3 +62,13 @@ def tapped(module: nn.Module, observe: Observer) -> Iterator[None]:
                 if param.requires_grad:
                     stack.callback(param.register_hook(partial(see, name, "weight_grad")).remove)
         yield
+
+
+@contextmanager
+def entering(layers: dict[str, nn.Module], enter: Any, leave: Any) -> Iterator[None]:
+    """Calls `enter(name)` and `leave()` around each layer's forward."""
+    with ExitStack() as hooks:
+        for name, layer in layers.items():
+            hooks.enter_context(layer.register_forward_pre_hook(partial(lambda name, *_: enter(name), name)))
+            hooks.enter_context(layer.register_forward_hook(lambda *_: leave(), always_call=True))
+        yield

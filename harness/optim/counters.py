@@ -1,14 +1,14 @@
 """The loss scale, and what the update rule counts, kept on the device."""
 
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from harness.internals.patching import undo_all
 from harness.internals.pytorch import adjust_scale
 
 LossScale = float | Literal["dynamic"] | None
@@ -114,16 +114,9 @@ class Counters:
             grad_norm=sum(norm * norm for norm in rest[count:]) ** 0.5,
         )
 
-    @contextmanager
-    def preserved(self) -> Iterator[None]:
-        scale = [] if self.scaler.scale is None else [self.scaler.scale]
-        tensors = [*scale, self.scaler.clean_steps, self._skipped, self._bad_losses, *self._streaks.values()]
-        values = [tensor.clone() for tensor in tensors]
-        try:
-            yield
-        finally:
-            for tensor, value in zip(tensors, values, strict=True):
-                tensor.copy_(value)
+    def preserved(self) -> undo_all:
+        tensors = [self.scaler.scale, self.scaler.clean_steps, self._skipped, self._bad_losses, *self._streaks.values()]
+        return undo_all(*(partial(tensor.copy_, tensor.clone()) for tensor in tensors if tensor is not None))
 
     def state_dict(self) -> dict[str, Any]:
         return {"scaler": self.scaler.state_dict(), "skipped_steps": int(self._skipped.item())}

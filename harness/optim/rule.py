@@ -1,7 +1,6 @@
 """The one update rule: unscale, check, clip, step, adjust the scale. It decides on the device."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from harness.internals.patching import override, undo_all
 from harness.internals.pytorch import count_as_stepped, multiply_each, zero_each
 from harness.optim.counters import Counters, not_finite
 from harness.optim.gradients import Gradients, gradients_of
@@ -71,34 +71,24 @@ class UpdateRule:
     def steppers(self) -> list[Stepper]:
         return [self.stepper(optimizer) for optimizer in self._optimizers()]
 
-    @contextmanager
-    def launched_by(self, launcher: Launcher) -> Iterator[None]:
-        previous, self._launch = self._launch, launcher
-        try:
-            yield
-        finally:
-            self._launch = previous
+    def launched_by(self, launcher: Launcher) -> undo_all:
+        return override(self, "_launch", launcher)
 
-    @contextmanager
-    def without_updates(self) -> Iterator[None]:
+    def without_updates(self) -> undo_all:
         """For measuring or inspecting the forward and backward passes alone."""
-        previous, self._updating = self._updating, False
-        try:
-            yield
-        finally:
-            self._updating = previous
+        return override(self, "_updating", False)
 
-    @contextmanager
-    def followed_by(self, epilogue: Callable[[Tensor], None]) -> Iterator[None]:
+    def rehearsing(self) -> undo_all:
+        """Steps meanwhile change neither the weights nor the counters."""
+        return undo_all(self.without_updates(), self.counters.preserved())
+
+    def followed_by(self, epilogue: Callable[[Tensor], None]) -> undo_all:
         """Has `epilogue(overflow)` end every update.
 
         It is replayed with it, so it may only launch device work, on tensors that stay put or that the optimizer holds.
         """
         self._epilogues.append(epilogue)
-        try:
-            yield
-        finally:
-            self._epilogues.remove(epilogue)
+        return undo_all(partial(self._epilogues.remove, epilogue))
 
     def backward(self, loss: Tensor, run: Callable[[Tensor], object], watched: bool = True) -> None:
         """Has `run` backpropagate the scaled loss. Running statistics that it spoilt go back to what they were."""
@@ -196,7 +186,7 @@ class UpdateRule:
             divisor = factor.reciprocal() if divisor is None else divisor / factor
         if write_back and route == "one pass":
             self.gradients.note_divisor(divisor)
-        with self._own_step():
+        with override(self, "stepping", True):
             if not self._updating:
                 count_as_stepped(optimizer)
             elif route == "one pass":
@@ -223,7 +213,7 @@ class UpdateRule:
             return loss
 
         try:
-            with self._own_step():
+            with override(self, "stepping", True):
                 optimizer.step(closure=checked, **arguments)
         except _Overflow:
             count_as_stepped(optimizer)
@@ -249,14 +239,6 @@ class UpdateRule:
         for optimizer in (*self._optimizers(), None):
             if self.gradients.overflowed[optimizer].item():
                 zero_each(gradients_of(parameters_of(optimizer) if optimizer else self.gradients.unowned()))
-
-    @contextmanager
-    def _own_step(self) -> Iterator[None]:
-        previous, self.stepping = self.stepping, True
-        try:
-            yield
-        finally:
-            self.stepping = previous
 
     def _measure(self, optimizer: Optimizer, final: bool = False) -> Tensor:
         """The true norm of the gradients, from before any clipping."""

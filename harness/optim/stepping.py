@@ -1,7 +1,7 @@
 """The ways to step an optimizer so that an overflow changes nothing, without waiting for the device where possible."""
 
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable
+from functools import partial
 from inspect import unwrap
 from itertools import chain, compress, repeat
 from operator import attrgetter, is_not
@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
 from harness.internals.names import available
+from harness.internals.patching import override, undo_all
 from harness.internals.pytorch import count_as_stepped, grad_of, step_hooks
 from harness.optim import stock
 from harness.optim.adam import FusedAdam
@@ -87,12 +88,8 @@ class Stepper:
     def step_fused(self, overflow: Tensor) -> None:
         optimizer = self.optimizer
         stock.fuse(optimizer)
-        vars(optimizer).update(found_inf=overflow, grad_scale=None)
-        try:
-            with self._capturable():
-                optimizer.step()
-        finally:
-            del vars(optimizer)["found_inf"], vars(optimizer)["grad_scale"]
+        with override(optimizer, "found_inf", overflow), override(optimizer, "grad_scale", None), self._capturable():
+            optimizer.step()
 
     def step_on_host(self, overflow: Tensor, **arguments: Any) -> None:
         if overflow.item():
@@ -130,24 +127,16 @@ class Stepper:
                 self._published[index] = float(group["lr"])
                 self._device_lrs[index].fill_(float(group["lr"]))
 
-    @contextmanager
-    def _capturable(self) -> Iterator[None]:
-        if not (self._device_lrs and capturing(self.device)):
-            yield
-            return
-        groups = self.optimizer.param_groups
-        before: list[dict[str, Any]] = [
-            {key: group[key] for key in ("lr", "capturable") if key in group} for group in groups
-        ]
-        for group, lr in zip(groups, self._device_lrs, strict=False):
-            group["lr"] = group["lr"] if _on_gpu(group["lr"]) else lr
-            if "capturable" in group:
-                group["capturable"] = True
-        try:
-            yield
-        finally:
-            for group, values in zip(groups, before, strict=True):
-                group.update(values)
+    def _capturable(self) -> undo_all:
+        """During a capture, the groups take their rates from the device."""
+        undos = []
+        if self._device_lrs and capturing(self.device):
+            for group, lr in zip(self.optimizer.param_groups, self._device_lrs, strict=False):
+                wanted = {"lr": group["lr"] if _on_gpu(group["lr"]) else lr, "capturable": True}
+                before = {key: group[key] for key in wanted if key in group}
+                group.update({key: wanted[key] for key in before})
+                undos.append(partial(group.update, before))
+        return undo_all(*undos)
 
     def release(self) -> None:
         """Leaves a stock optimizer's step counts where torch keeps them."""

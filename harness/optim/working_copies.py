@@ -1,11 +1,11 @@
 """Half-precision copies of a module's fp32 weights, which stand in during traced forward and backward passes."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from harness.internals.patching import override, undo_all
 from harness.internals.pytorch import lasting_like
 from harness.optim.passes import convert
 
@@ -32,14 +32,9 @@ class WorkingCopies:
     def refresh(self) -> None:
         self(list(self.of))
 
-    @contextmanager
-    def kept_current(self) -> Iterator[None]:
+    def kept_current(self) -> undo_all:
         """For steps in which only the update writes the weights, and writes the copies with them."""
-        self._kept_current = True
-        try:
-            yield
-        finally:
-            self._kept_current = False
+        return override(self, "_kept_current", True)
 
     @property
     def written_by_update(self) -> dict[Tensor, Tensor]:

@@ -1,14 +1,15 @@
 """What a mode changes about a module and its forward pass."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
 from torchmetrics import Metric
 
-from harness.internals.patching import set_shared, wrap
+from harness.internals.patching import override, set_shared, undo_all, wrap
 from harness.internals.trainer import declare_dtype
 from harness.optim.casting import cast_module, find_kept, run_in_fp32
 from harness.precision.autocast import apply_rules
@@ -54,46 +55,26 @@ class Arithmetic:
         with _default_dtype(torch.float32):
             return run_in_fp32(self.device_type, None, *args, **kwargs)  # type: ignore[arg-type]
 
-    @contextmanager
-    def forward(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            if self._autocast:
-                stack.enter_context(torch.autocast(self.device_type, self._compute, cache_enabled=False))
-            if self._weights != torch.float32:
-                stack.enter_context(_default_dtype(self._weights))
-            stack.enter_context(self._emulation())
-            yield
+    def forward(self) -> AbstractContextManager:
+        return self._context(self._weights, self._autocast, dtype=self._compute, cache_enabled=False)
 
-    @contextmanager
-    def outside_forward(self) -> Iterator[None]:
+    def outside_forward(self) -> AbstractContextManager:
         """For backward and step, which manual optimization calls from within the forward context."""
-        with ExitStack() as stack:
-            if self._autocast and torch.is_autocast_enabled(self.device_type):
-                stack.enter_context(torch.autocast(self.device_type, enabled=False))
-            if self._weights != torch.float32:
-                stack.enter_context(_default_dtype(torch.float32))
-            stack.enter_context(self._emulation())
-            yield
-
-    def _emulation(self) -> AbstractContextManager:
-        return (
-            self._emulated() if self.mode.half and self.device_type == "cpu" and not self._emulating else nullcontext()
-        )
+        in_autocast = self._autocast and torch.is_autocast_enabled(self.device_type)
+        return self._context(torch.float32, in_autocast, enabled=False)
 
     @contextmanager
-    def _emulated(self) -> Iterator[None]:
-        self._emulating = True
-        try:
-            with EmulatedHalf():
-                yield
-        finally:
-            self._emulating = False
+    def _context(self, default_dtype: torch.dtype, sets_autocast: bool, **autocast: Any) -> Iterator[None]:
+        with ExitStack() as stack:
+            if sets_autocast:
+                stack.enter_context(torch.autocast(self.device_type, **autocast))
+            if self._weights != torch.float32:
+                stack.enter_context(_default_dtype(default_dtype))
+            if self.mode.half and self.device_type == "cpu" and not self._emulating:
+                stack.enter_context(override(self, "_emulating", True))
+                stack.enter_context(EmulatedHalf())
+            yield
 
 
-@contextmanager
-def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
-    undo = set_shared("default dtype", torch.get_default_dtype, torch.set_default_dtype, dtype)
-    try:
-        yield
-    finally:
-        undo()
+def _default_dtype(dtype: torch.dtype) -> undo_all:
+    return set_shared("default dtype", torch.get_default_dtype, torch.set_default_dtype, dtype)

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
@@ -15,6 +15,7 @@ from torch.optim import LBFGS, Adam, Optimizer
 
 from harness.errors import InputError, either, setting
 from harness.graphs.delivery import reached_by_autograd
+from harness.internals.patching import override
 from harness.internals.trainer import after_backward_hooks
 from harness.notices import notice
 from harness.optim.casting import cast_floats
@@ -27,18 +28,6 @@ from harness.precision.arithmetic import Arithmetic
 from harness.precision.modes import LossScale, Mode
 from harness.precision.true_gradients import ScalerView, TrueGradientHooks, hearing_reads
 
-Context = Callable[[], AbstractContextManager]
-
-
-class Observers(Protocol):
-    """Where the user's code runs: inside a step, where it may read or change gradients, and between steps."""
-
-    @property
-    def in_step(self) -> bool: ...
-
-    @property
-    def between_steps(self) -> bool: ...
-
 
 class ModePrecision(Precision):
     """Runs a module in one of the precision modes. Checkpoints file its state under this class's name.
@@ -47,7 +36,7 @@ class ModePrecision(Precision):
         mode: A row of the table of modes.
         loss_scale: None for the mode's default.
         keep_fp32: Names of submodules, parameters and buffers that stay in fp32.
-        observe: Finds a Trainer's observers.
+        observe: Finds whether the user's code runs `in_step`, where it may read gradients, or `between_steps`.
     """
 
     trainer: Trainer
@@ -55,7 +44,7 @@ class ModePrecision(Precision):
     observers: Any
 
     def __init__(
-        self, mode: Mode, loss_scale: LossScale, keep_fp32: Sequence[str], observe: Callable[[Trainer], Observers]
+        self, mode: Mode, loss_scale: LossScale, keep_fp32: Sequence[str], observe: Callable[[Trainer], Any]
     ) -> None:
         self.mode, self.keep_fp32, self._observe = mode, keep_fp32, observe
         self.precision = mode.name if mode.half else f"{mode.name}-true"  # type: ignore[assignment]
@@ -69,7 +58,6 @@ class ModePrecision(Precision):
         self.in_backward = self._autograd_adds = self._gradients_read = False
         self._arithmetic: Arithmetic | None = None
         self._hooks: TrueGradientHooks | None = None
-        self._step_contexts: list[Context] = []
         self._undo = ExitStack()
 
     @property
@@ -135,23 +123,8 @@ class ModePrecision(Precision):
     def convert_input(self, data: Any) -> Any:
         return data if self.weights_dtype == torch.float32 else cast_floats(data, self.weights_dtype)
 
-    @contextmanager
-    def around_steps(self, context: Context) -> Iterator[None]:
-        """Has `context()` surround each training, validation, test and prediction step."""
-        self._step_contexts.append(context)
-        try:
-            yield
-        finally:
-            self._step_contexts.remove(context)
-
-    @contextmanager
-    def forward_context(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            if self._arithmetic:
-                stack.enter_context(self._arithmetic.forward())
-            for context in self._step_contexts:
-                stack.enter_context(context())
-            yield
+    def forward_context(self) -> Any:
+        return self._arithmetic.forward() if self._arithmetic else nullcontext()
 
     def autocast_context_manager(self) -> AbstractContextManager:
         """As Lightning's MixedPrecision has."""
@@ -194,12 +167,8 @@ class ModePrecision(Precision):
         self, tensor: Tensor, model: LightningModule, optimizer: Any, *args: Any, **kwargs: Any
     ) -> None:
         def run(scaled: Tensor) -> None:
-            self.in_backward = True
-            try:
-                with self._hooks.scaled() if self._hooks else nullcontext():
-                    model.backward(scaled, *args, **kwargs)
-            finally:
-                self.in_backward = False
+            with override(self, "in_backward", True), self._hooks.scaled() if self._hooks else nullcontext():
+                model.backward(scaled, *args, **kwargs)
 
         if self.mode.masters and self.copies and self.copies.of:
             self._autograd_adds = reached_by_autograd(tensor, self.copies.of)

@@ -1,8 +1,7 @@
 """Showing the user's code true gradients, though backward runs on a scaled loss and may leave them narrow."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from functools import cache, partial
 from inspect import unwrap
 from types import CodeType
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from harness.internals.patching import Undo, set_attribute, wrap_in_thread
+from harness.internals.patching import Undo, override, set_attribute, undo_all, wrap_in_thread
 from harness.internals.pytorch import grad_of, gradient_hooks
 from harness.optim.casting import map_tensors
 from harness.optim.rule import UpdateRule
@@ -22,18 +21,11 @@ _ZEROING = (unwrap(Optimizer.zero_grad).__code__, unwrap(nn.Module.zero_grad).__
 _listeners: dict[int, Callable[[Tensor], None]] = {}
 
 
-@contextmanager
-def hearing_reads(params: Iterable[Tensor], listener: Callable[[Tensor], None]) -> Iterator[None]:
+def hearing_reads(params: Iterable[Tensor], listener: Callable[[Tensor], None]) -> undo_all:
     """Meanwhile `listener(param)` runs before other people's code gets that `.grad`, by whatever name it asks."""
-    own = dict.fromkeys(map(id, params := list(params)), listener)
+    own = dict.fromkeys(map(id, params), listener)
     _listeners.update(own)
-    undo = set_attribute(nn.Parameter, "grad", _GRAD)
-    try:
-        yield
-    finally:
-        undo()
-        for key in own:
-            _listeners.pop(key, None)
+    return undo_all(lambda: [_listeners.pop(key, None) for key in own], set_attribute(nn.Parameter, "grad", _GRAD))
 
 
 def _read_grad(param: Tensor) -> Tensor | None:
@@ -101,13 +93,8 @@ class TrueGradientHooks:
     def _is_ours(self, hook: Callable[..., Any]) -> bool:
         return isinstance(hook, partial) and hook.func == self._call
 
-    @contextmanager
-    def scaled(self) -> Iterator[None]:
-        self._scaled = True
-        try:
-            yield
-        finally:
-            self._scaled = False
+    def scaled(self) -> undo_all:
+        return override(self, "_scaled", True)
 
     def _call(self, hook: Callable[..., Any], gradient: Tensor | None) -> Any:
         if gradient is None or not self._scaled:

@@ -2,9 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -13,6 +11,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import jit, nn
 from torchmetrics import Metric
 
+from harness.numerics.tap import entering
 from harness.profiling import memory
 from harness.profiling.steps import Script, Scripted, batches, synchronized_clock
 from harness.profiling.trace import LAYER, STEP, Event, NestedSpans, Recording, Trace
@@ -100,16 +99,6 @@ def layers_of(module: nn.Module) -> dict[str, nn.Module]:
         (name, layer) for name, layer in module.named_modules() if not isinstance(layer, Metric | jit.ScriptModule)
     ]
     return {named.get(layer, name): layer for name, layer in hookable if layer is not module}
-
-
-@contextmanager
-def entering(layers: dict[str, nn.Module], enter: Any, leave: Any) -> Iterator[None]:
-    """Calls `enter(name)` and `leave()` around each layer's forward."""
-    with ExitStack() as hooks:
-        for name, layer in layers.items():
-            hooks.enter_context(layer.register_forward_pre_hook(partial(lambda name, *_: enter(name), name)))
-            hooks.enter_context(layer.register_forward_hook(lambda *_: leave(), always_call=True))
-        yield
 
 
 def layer_figures(trace: Trace, layers: dict[str, nn.Module], cycle: int, on_gpu: bool) -> list[dict[str, Any]]:

@@ -15,9 +15,9 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from harness.checkpoint.storage import is_remote
 from harness.cluster.launch import layout
-from harness.cluster.signals import held, slurm_warning
+from harness.cluster.signals import slurm_warning
 from harness.config.parser import Config
-from harness.data.cache.workers import obey_parent_alone
+from harness.data.cache.workers import obey_parent_alone, stop_signals_held
 from harness.data.interface import DataRequest
 from harness.errors import InputError, require
 from harness.internals.connectors import (
@@ -63,8 +63,10 @@ def build_trainer(
     }
     if given["max_epochs"] is None and given["max_steps"] == -1 and given["max_time"] is None:
         arguments["max_epochs"] = DEFAULT_EPOCHS
+    if config.trainer_options["compile"] and config.command != "fit":
+        notice("Compilation is off: it applies to training only.")
     try:
-        trainer = Trainer(**_own_arguments(config), **arguments)
+        trainer = Trainer(precision=config.mode.name, **config.trainer_options, **arguments)
     except InputError:
         raise
     except (MisconfigurationException, ValueError, TypeError, RuntimeError, ImportError) as error:
@@ -97,13 +99,6 @@ def _lacks_gpus(arguments: dict[str, Any]) -> bool:
     except MisconfigurationException:
         return True
     return False
-
-
-def _own_arguments(config: Config) -> dict[str, Any]:
-    options = config.trainer_options
-    if options["compile"] and config.command != "fit":
-        notice("Compilation is off: it applies to training only.")
-    return options | {"precision": config.mode.name}
 
 
 def data_request(config: Config, trainer: Trainer) -> DataRequest:
@@ -144,7 +139,7 @@ def taking_over(trainer: Trainer, signals: Collection[int]) -> Iterator[None]:
         undo.callback(leave_signals_alone(trainer))
         undo.callback(load_only_what_is_named(trainer))
         # A signal to the whole job reaches the workers too, and the step under way still needs them.
-        undo.callback(prepare_workers(partial(held, signals), partial(obey_parent_alone, 0)))
+        undo.callback(prepare_workers(partial(stop_signals_held, signals), partial(obey_parent_alone, 0)))
         for logger in trainer.loggers[1:]:  # the first is the run's own
             undo.callback(excuse_write_errors(logger, partial(_tell, type(logger).__name__)))
         yield

@@ -3,7 +3,8 @@
 import math
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -15,6 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from harness.callbacks import GpuMemory, StepTimer, nvml, step_timer
 from harness.data.interface import data_info
 from harness.errors import require
+from harness.internals.patching import set_shared
 from harness.internals.pytorch import count_as_stepped
 from harness.internals.trainer import intercept_step, repeat_step
 from harness.modules.classifier import Classifier
@@ -42,22 +44,20 @@ class Bench(StepTimer):
         self.options = endless(plan.options(cell))
         self.figures: dict[str, float | None] = {}
         self._batches = self._samples = 0
-        self._undo = ExitStack()
 
     def measure(self, run: Run, folder: Path) -> dict[str, Any]:
         self.run, self.precision = run, cast(ModePrecision, run.precision)
         data_info(run.data).drop_short_batches()
-        with self._undo:
-            run.execute(write=False)
+        run.execute(write=False)
         figures = self.figures | {"skipped_steps": run.summary["skipped_steps"]}
         return {"figures": figures, "timeline": self.timeline.points}
 
     def _leave_out_the_rest(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.kind != "train":
-            self._undo.enter_context(self.precision.rule.without_updates())
+            self.undo.enter_context(self.precision.rule.without_updates())
         if self.kind == "inference":
             self._infer = self._inference(pl_module)
-            self._undo.callback(intercept_step(trainer, lambda step, batch: self._infer(batch)))
+            self.undo.callback(intercept_step(trainer, lambda step, batch: self._infer(batch)))
             for optimizer in trainer.optimizers:
                 count_as_stepped(optimizer)
 
@@ -135,7 +135,7 @@ class Bench(StepTimer):
 
     def _rate_arithmetic(self, trainer: Trainer, timing: dict[str, float]) -> None:
         """Counts one more step eagerly, after everything has been measured."""
-        self._undo.enter_context(self.precision.rule.without_updates())
+        self.undo.enter_context(self.precision.rule.without_updates())
         with torch.compiler.set_stance("force_eager"), FlopCounterMode(display=False) as counter:
             self._infer(self._batch) if self.kind == "inference" else repeat_step(trainer, self._batch)
         self.figures["tflops"] = counter.get_total_flops() / timing["step_ms"] / 1e9 or None
@@ -199,15 +199,12 @@ def matmul_tflops(device: torch.device, dtype: torch.dtype, tf32: bool) -> float
     """The best of a few large matrix products. They use random data, since zeros run faster than real values."""
     side = 8192 if device.type == "cuda" else 1024
     left, right = torch.randn(2, side, side, device=device, dtype=dtype)
-    previous, torch.backends.cuda.matmul.allow_tf32 = tf32_in_use()["matmul"], tf32
-    times = []
-    try:
+    times, write = [], partial(setattr, torch.backends.cuda.matmul, "allow_tf32")
+    with set_shared("matmul", lambda: tf32_in_use()["matmul"], write, tf32):
         for _ in range(5):
             start = synchronized_clock(device)
             torch.mm(left, right)
             times.append(synchronized_clock(device) - start)
-    finally:
-        torch.backends.cuda.matmul.allow_tf32 = previous
     return 2 * side**3 / min(times) / 1e12
 
 

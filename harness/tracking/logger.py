@@ -1,7 +1,6 @@
 """TensorBoard events in the run folder, and each tag's last value."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 
+from harness.internals.patching import override, undo_all
 from harness.report.metrics import is_own, stage_of, usual_metric
 from harness.tracking.events import EventFile
 
@@ -68,14 +68,9 @@ class RunLogger(TensorBoardLogger):
             points = [Summary.Value(tag=tag, simple_value=value) for tag, value in values.items()]
             self._events.add_summary(Summary(value=points), step)
 
-    @contextmanager
-    def off_the_curves(self) -> Iterator[None]:
+    def off_the_curves(self) -> undo_all:
         """For values that do not belong to the current step."""
-        self._drawing = False
-        try:
-            yield
-        finally:
-            self._drawing = True
+        return override(self, "_drawing", False)
 
     @rank_zero_only
     def log_hyperparams(self, params: Any, metrics: Any = None, step: int | None = None) -> None:

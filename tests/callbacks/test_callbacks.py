@@ -200,7 +200,7 @@ def test_the_timers_memory_is_bounded_and_its_sample_fair():
     timer = StepTimer()
     for step in range(50_000):
         timer._record(step_timer.Timing(step, 0.1, 0.1, 1))
-    assert max(len(timer._timings.kept_steps), len(timer._window)) == 4096
+    assert max(len(timer._timings.kept_steps), len(timer._window.kept_steps)) == 4096
     assert timer.summary()["step_ms"] == pytest.approx(25_000, rel=0.05)
 
 

@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 _STOPS = {signal.SIGINT, signal.SIGTERM}
@@ -14,9 +14,12 @@ _WATCH_S = 0.5
 
 
 @contextmanager
-def stop_signals_held() -> Iterator[None]:
-    """Workers started meanwhile inherit the mask, so no signal finds them unprepared."""
-    previous = signal.pthread_sigmask(signal.SIG_BLOCK, _STOPS) if _LINUX else None
+def stop_signals_held(signals: Collection[int] = _STOPS) -> Iterator[None]:
+    """Workers started meanwhile inherit the mask, so no signal finds them unprepared.
+
+    Only on Linux can they still tell their parent's SIGTERM from others'.
+    """
+    previous = signal.pthread_sigmask(signal.SIG_BLOCK, signals) if _LINUX else None
     try:
         yield
     finally:
