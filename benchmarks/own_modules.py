@@ -80,7 +80,7 @@ def time_built_in(contender: str, turn: Turn) -> Figures:
     run = Run("fit", list(options.items()), [turn])
     if contender != "vgg16":
         added = [LearningRateMonitor(), EarlyStopping("val/loss"), ModelCheckpoint("best", monitor="val/loss")]
-        run.trainer.callbacks += added  # type: ignore[attr-defined]
+        run.trainer.callbacks += added
     assert run.execute()["replay"]["whole_step"]
     return {}
 

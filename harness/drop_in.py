@@ -63,7 +63,9 @@ class _OtherFirst(type):
 @cache
 def _on_other(kind: type) -> type:
     theirs, ours = (each.__version__.split(".")[:2] for each in (pytorch_lightning, import_module("lightning")))
-    require(theirs == ours, f"pytorch_lightning must be of lightning's series. Install pytorch-lightning {'.'.join(ours)}.")
+    require(
+        theirs == ours, f"Both Lightning packages must be of one series. Install pytorch-lightning {'.'.join(ours)}."
+    )
 
     def reduce(self: object, protocol: int) -> tuple:
         return _blank, (kind,), vars(self)
@@ -80,7 +82,7 @@ def _blank(kind: type) -> object:
 def _following_module(name: str) -> Callable[..., Any]:
     @wraps(getattr(trainer.Trainer, name))
     def call(self: "Trainer", *args: Any, **kwargs: Any) -> Any:
-        module = args[0] if args else kwargs.get("model")
+        module: Any = args[0] if args else kwargs.get("model")
         inside = module.modules() if hasattr(module, "modules") else ()  # torch.compile wraps it
         first = next((each for each in inside if isinstance(each, pl.LightningModule) or _comes_from_other(each)), None)
         if _comes_from_other(first) and not isinstance(type(self), _OtherFirst):
@@ -93,14 +95,14 @@ def _following_module(name: str) -> Callable[..., Any]:
 class Trainer(trainer.Trainer, _EndOfInit, _OtherTrainer):
     __doc__ = trainer.Trainer.__doc__
 
-    @wraps(trainer.Trainer.__init__)
+    @wraps(trainer.Trainer.__init__)  # type: ignore[misc]
     def __init__(self, **given: Any) -> None:
         given |= {name: as_list(given[name]) for name in ("callbacks", "plugins") if name in given}
         if isinstance(given.get("logger"), Iterable):
             given["logger"] = list(given["logger"])
         objects = [each for name in _HOLDING_OBJECTS for each in as_list(given.get(name))]
         if any(map(_comes_from_other, objects)):
-            self.__class__ = _on_other(type(self))
+            self.__class__ = _on_other(type(self))  # type: ignore[arg-type]
             _adopt(objects)
         # Building changes a strategy.
         self._given = given | {"strategy": copy.copy(given.get("strategy"))} if "strategy" in given else given
@@ -111,7 +113,7 @@ class Trainer(trainer.Trainer, _EndOfInit, _OtherTrainer):
         callbacks = [each for each in self.callbacks if not any(each is own for own in self.own_callbacks)]
         loggers, checkpoint = self.loggers, self.ckpt_path
         settings = [_plain_values(owner) for owner in (self, self.fit_loop, self.fit_loop.epoch_loop)]
-        self.__class__ = _on_other(type(self))
+        self.__class__ = _on_other(type(self))  # type: ignore[arg-type]
         _adopt([*callbacks, *loggers, *(each for name in _HOLDING_OBJECTS for each in as_list(self._given.get(name)))])
         super().__init__(**self._given)
         for owner, values in zip((self, self.fit_loop, self.fit_loop.epoch_loop), settings, strict=True):
@@ -144,10 +146,12 @@ def _signature() -> inspect.Signature:
     declared = inspect.signature(trainer.Trainer.__init__)
     return declared.replace(
         parameters=[
-            each.replace(annotation=_with_others_types(each.annotation)) if name in _HOLDING_OBJECTS else OPTIONS.get(name, each)
+            each.replace(annotation=_with_others_types(each.annotation))
+            if name in _HOLDING_OBJECTS
+            else OPTIONS.get(name, each)
             for name, each in declared.parameters.items()
         ]
     )
 
 
-Trainer.__init__.__signature__ = _signature()  # type: ignore[attr-defined]
+Trainer.__init__.__signature__ = _signature()

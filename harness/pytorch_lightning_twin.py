@@ -40,26 +40,18 @@ def _source(name: str) -> Path | None:
 
 
 @cache
-def _imported_by(name: str) -> set[str]:
-    path = _source(name)
-    found = set()
-    for home, members in _OWN_IMPORT.findall(path.read_text("utf-8")) if path else ():
-        assert path is not None
-        if home.startswith("."):
-            home = (name if path.stem == "__init__" else name.rpartition(".")[0]) + home.rstrip(".")
-        inside = (f"{home}.{member}" for member in re.findall(r"\w+", members))
-        found |= {each for each in (home, *inside) if each != "harness" and (each == home or each in sys.modules)}
-    return found
-
-
-@cache
 def _needs_lightning(name: str) -> bool:
-    reached, pending = {name}, [name]
-    while pending:
-        new = _imported_by(pending.pop()) - reached
-        reached |= new
-        pending += new
-    return any(_IMPORTS_LIGHTNING.search(path.read_text("utf-8")) for path in map(_source, reached) if path)
+    path = _source(name)
+    text = path.read_text("utf-8") if path else ""
+    if _IMPORTS_LIGHTNING.search(text):
+        return True
+    for home, members in _OWN_IMPORT.findall(text):
+        if home.startswith("."):
+            home = (name if path and path.stem == "__init__" else name.rpartition(".")[0]) + home.rstrip(".")
+        inside = sys.modules.keys() & {f"{home}.{member}" for member in re.findall(r"\w+", members)}
+        if any(map(_needs_lightning, {home, *inside} - {"harness", name})):
+            return True
+    return False
 
 
 class _Renaming(SourceFileLoader):

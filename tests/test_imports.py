@@ -9,7 +9,7 @@ from tests.helpers import ROOT
 
 # A part may import only those before it.
 ORDER = """
-errors notices files progress ranks scoped user_code checkpoint.migrations internals callbacks graphs
+user_code errors notices files progress ranks scoped checkpoint.migrations internals callbacks graphs
 optim precision models data modules numerics step report cluster checkpoint features tracking trainer
 pytorch_lightning_twin drop_in export config run profiling study diagnosis cli __main__
 """

@@ -52,7 +52,7 @@ class ReplayableLoader:
     """
 
     def __init__(self, loader: data.DataLoader) -> None:
-        self.loader, self._as_built = loader, {}  # type: ignore[var-annotated]
+        self.loader, self._as_built = loader, dict[str, str]()
         self._as_built = self.own_state()
         self._pass: dict[str, Any] = {"number": 0, "given": 0}
         self._to_replay: dict[str, Any] | None = None

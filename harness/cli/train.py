@@ -12,7 +12,7 @@ from harness.config.yaml_text import dump_yaml
 from harness.data.interface import data_info
 from harness.notices import notice
 from harness.report.metrics import is_own
-from harness.run.folder import BEST_CHECKPOINT, LAST_CHECKPOINT, pasteable, earlier_run
+from harness.run.folder import BEST_CHECKPOINT, LAST_CHECKPOINT, earlier_run, pasteable
 from harness.run.resume import find_origin
 from harness.run.run import Run
 from harness.tracking.class_results import PER_CLASS

@@ -68,6 +68,8 @@ class Settings:
     checkpoint_seconds: float = 300
     import_path: str | None = None
 
+    TRAINING_ONLY = ("test_after_fit", "init_from", "monitor", "monitor_goal", "patience")
+
     def __post_init__(self) -> None:
         require(self.patience is None or self.patience >= 1, f"--patience must be at least 1, not {self.patience}.")
         require(not math.isnan(self.checkpoint_seconds), "--checkpoint_seconds must be a number.")

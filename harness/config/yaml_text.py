@@ -29,10 +29,6 @@ def read_yaml(path: Path, as_typed: bool = False) -> dict[str, Any]:
     return config
 
 
-class _TooMany(Exception):
-    pass
-
-
 class Typed(str):
     """A number, truth value or date that is spelt in a way of its own, such as 1e-3, 007 or no. It may be a name."""
 
@@ -42,12 +38,12 @@ class Typed(str):
 class _Loader(yaml.SafeLoader):
     """Refuses a key given twice, of which YAML would silently keep the last."""
 
-    composed = 0
+    composed, origin = 0, object()
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         self.composed += 1
         if self.composed > MAX_VALUES:  # reading on would take long
-            raise _TooMany
+            raise _too_many(self.origin)
         return super().compose_node(parent, index)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
@@ -103,12 +99,11 @@ def dump_yaml(document: dict[str, Any]) -> str:
 def parse_yaml(content: str | bytes, origin: object, as_typed: bool = False) -> dict[str, Any]:
     try:
         loader = (_TypedLoader if as_typed else _Loader)(content)
+        loader.origin = origin
         check_bounds(node := loader.get_single_node(), origin)
         config = node and loader.construct_document(node)
     except InputError:
         raise
-    except _TooMany:
-        raise _too_many(origin) from None
     except RecursionError:
         raise _too_deep(origin) from None
     except yaml.reader.ReaderError:

@@ -135,7 +135,7 @@ def assign(weights: Sequence[Tensor], gradients: Gradients, settings: Settings, 
         for weight in weights:
             weight.grad_dtype = None
     if adding:
-        add_each([earlier[at] for at in adding], [gradients[at] for at in adding])  # type: ignore[misc]
+        add_each([earlier[at] for at in adding], [gradients[at] for at in adding])
         gradients = [new if old is None else old for new, old in zip(gradients, earlier, strict=True)]
     deque(map(set_grad, weights, gradients), 0)
 
@@ -153,7 +153,7 @@ def deliver(targets: Sequence[Tensor], gradients: Gradients, settings: Settings)
 
 def nodes_behind(tensors: Iterable[Any]) -> Iterator[Any]:
     """Those of autograd's graph. An edge of it may stand for a tensor."""
-    waiting = list({each.grad_fn if isinstance(each, Tensor) else each.node for each in tensors} - {None})
+    waiting: list[Any] = list({each.grad_fn if isinstance(each, Tensor) else each.node for each in tensors} - {None})
     seen = set(waiting)
     while waiting:
         yield (node := waiting.pop())

@@ -34,7 +34,7 @@ def loader_is_spent(trainer: Trainer) -> bool:
 
 def unused_batches(trainer: Trainer) -> int:
     """One during a step, whose batch is fetched but not yet trained on."""
-    progress = trainer.fit_loop.epoch_loop.batch_progress.current
+    progress: Any = trainer.fit_loop.epoch_loop.batch_progress.current
     return progress.ready - progress.processed
 
 
@@ -88,8 +88,8 @@ def restore_loops_by(trainer: Trainer, restore: Callable[[dict[str, Any]], bool]
 
 def describe_position(trainer: Trainer, epoch_over: bool) -> dict[str, Any]:
     """What Lightning's counters do not tell. A hook that saves comes before the rest of its batch's work."""
-    loop = trainer.fit_loop.epoch_loop
-    epochs, batches = trainer.fit_loop.epoch_progress.total, loop.batch_progress.current
+    loop: Any = trainer.fit_loop.epoch_loop
+    epochs, batches = loop.trainer.fit_loop.epoch_progress.total, loop.batch_progress.current
     pending = None
     if epochs.processed > epochs.completed:
         pending = "plateau" if trainer.is_last_batch else None
@@ -193,7 +193,7 @@ class Position:
         _set(loop.batch_progress.current, done)
         loop.batch_progress.is_last_batch = is_last
 
-    def _finish_last_batch(self, trainer: Trainer) -> None:
+    def _finish_last_batch(self, trainer: Any) -> None:
         if not (pending := self.noted.get("pending")):
             return
         fit_loop, loop, over = trainer.fit_loop, trainer.fit_loop.epoch_loop, not self.batch

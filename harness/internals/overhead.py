@@ -6,7 +6,7 @@ The mixins only speed up what their bases do, and stay on a Trainer's own object
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -18,10 +18,8 @@ from torch.nn.parallel import DistributedDataParallel
 from harness.internals.patching import Undo, mix_in, override, undo_all
 from harness.internals.pytorch import copy_each
 
-if TYPE_CHECKING:
-    _Base = Any
-else:
-    _Base = object
+_Base: Any = object
+
 _BATCH_HOOKS = (
     "on_train_batch_start on_train_batch_end on_before_zero_grad on_before_backward on_after_backward "
     "on_before_optimizer_step"
@@ -159,7 +157,7 @@ class _WrapsInQuickDDP(DDPStrategy):
     def _setup_model(self, model: nn.Module) -> DistributedDataParallel:
         """Lightning wraps on a side stream, so every gradient would cross streams."""
         # Gradients in the buckets save a copy and a launch for each parameter. A choice of the user's stands.
-        in_buckets = {"gradient_as_bucket_view": True} if self.root_device.type == "cuda" else {}
+        in_buckets: dict[str, Any] = {"gradient_as_bucket_view": True} if self.root_device.type == "cuda" else {}
         self.lends_gradients = bool(in_buckets.keys() - self._ddp_kwargs.keys())
         return _QuickDDP(model, device_ids=self.determine_ddp_device_ids(), **in_buckets | self._ddp_kwargs)
 

@@ -58,7 +58,7 @@ def _mixed(*kinds: type) -> type:
     base = kinds[-1]
 
     def reduce(self: Any, protocol: int) -> tuple:
-        return _blank, kinds, *base.__reduce_ex__(self, protocol)[2:]  # type: ignore[call-arg, arg-type]
+        return _blank, kinds, *base.__reduce_ex__(self, protocol)[2:]  # type: ignore[call-arg]
 
     names = {"mixed_from": kinds, "__reduce_ex__": reduce, "__module__": base.__module__}
     # LightningCLI would otherwise find two classes for a short name such as DDPStrategy.

@@ -9,14 +9,14 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.optim import LBFGS, Optimizer
+from torch.optim import LBFGS, SGD, Adam, AdamW, Optimizer
 
 from harness.internals.names import available
 from harness.internals.patching import override, undo_all
 from harness.internals.pytorch import count_as_stepped, grad_of, step_hooks
-from harness.optim import stock
 from harness.optim.adam import FusedAdam
 from harness.optim.one_pass import Copies, OnePassOptimizer, parameters_of
+from harness.optim.sgd import FusedSGD
 from harness.optim.tables import capturing, has_kernels
 
 # Our kernel; torch's fused one, which also skips on the device; or the optimizer's own step, after a wait.
@@ -68,10 +68,10 @@ class Stepper:
         if isinstance(optimizer, OnePassOptimizer):
             self._engine = optimizer
             return "host" if hooked or not self.calls_closure_first else "one pass"
-        if self.sparse or not stock.can_fuse(optimizer):
+        if self.sparse or not can_fuse(optimizer):
             return "host"
-        self._engine = None if hooked else self._engine or stock.engine_for(optimizer)
-        return "one pass" if self._engine and stock.suits_engine(optimizer) else "fused"
+        self._engine = None if hooked else self._engine or engine_for(optimizer)
+        return "one pass" if self._engine and suits_engine(optimizer) else "fused"
 
     @property
     def description(self) -> str:
@@ -87,7 +87,7 @@ class Stepper:
 
     def step_fused(self, overflow: Tensor) -> None:
         optimizer = self.optimizer
-        stock.fuse(optimizer)
+        fuse(optimizer)
         with override(optimizer, "found_inf", overflow), override(optimizer, "grad_scale", None), self._capturable():
             optimizer.step()
 
@@ -109,7 +109,7 @@ class Stepper:
     def addresses(self) -> Hashable:
         """Where everything that the step reads and writes now is."""
         params = self.parameters
-        grads = list(map(grad_of, params))
+        grads: list[Any] = list(map(grad_of, params))
         present = tuple(map(is_not, grads, repeat(None)))
         grads = list(compress(grads, present))
         states = [each for each in chain(*map(dict.values, self.optimizer.state.values())) if each is not None]
@@ -158,3 +158,48 @@ def _frozen(value: Any) -> Hashable:
     if isinstance(value, Tensor):
         return value.data_ptr() if value.is_cuda else float(value)
     return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
+
+
+class _AdamEngine(FusedAdam):
+    def _show_group_steps(self) -> None:
+        """torch's groups have no step count."""
+
+
+def can_fuse(optimizer: Optimizer) -> bool:
+    # Dampened SGD treats its first step specially, so it cannot start from a zero velocity.
+    declined = type(optimizer) not in (SGD, Adam, AdamW) or any(
+        group["fused"] is False or group["foreach"] or group["differentiable"] or group.get("dampening")
+        for group in optimizer.param_groups
+    )
+    return not declined and all(param.is_floating_point() and param.is_cuda for param in parameters_of(optimizer))
+
+
+def suits_engine(optimizer: Optimizer) -> bool:
+    """The engine keeps its moments in fp32, which is torch's choice for fp32 parameters alone."""
+    plain = not any(group.get("amsgrad") or group["maximize"] for group in optimizer.param_groups)
+    return plain and all(
+        param.dtype == torch.float32 and has_kernels(param.device) for param in parameters_of(optimizer)
+    )
+
+
+def engine_for(optimizer: Optimizer) -> OnePassOptimizer:
+    """A one-pass optimizer with the same arithmetic, to be handed the groups and state of this one."""
+    return FusedSGD([{"params": []}], 0) if isinstance(optimizer, SGD) else _AdamEngine([{"params": []}])
+
+
+def fuse(optimizer: Optimizer) -> None:
+    """Turns torch's fused kernel on. Repeated on every step, because loading state or adding a group undoes it."""
+    for group in optimizer.param_groups:
+        group["fused"] = True
+        for param in group["params"]:
+            if param.grad is None:
+                continue
+            state = optimizer.state[param]
+            if group.get("momentum") and state.get("momentum_buffer") is None:
+                # torch leaves it uninitialised when the first step overflows.
+                state["momentum_buffer"] = torch.zeros_like(param)
+            for key, value in state.items():
+                if not value.is_cuda:
+                    state[key] = value.to(param.device)
+                elif value.ndim > 1 and value.stride() != param.stride():
+                    state[key] = torch.empty_like(param).copy_(value)

@@ -1,7 +1,6 @@
 """Master weights for a plain PyTorch loop."""
 
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -11,11 +10,11 @@ from torch.optim import LBFGS, Optimizer
 
 from harness.errors import require
 from harness.files import check_format
-from harness.internals.patching import wrap
+from harness.internals.patching import override, wrap
 from harness.optim.casting import NORMS, Kept, find_kept, run_in_fp32, widen
 from harness.optim.counters import Counters
-from harness.optim.masters import Masters
 from harness.optim.one_pass import OnePassOptimizer, parameters_of
+from harness.optim.passes import convert, follow_weights, followed, placed_like
 from harness.optim.rule import UpdateRule
 from harness.precision.modes import read_loss_scale
 
@@ -59,15 +58,57 @@ class MasterWeights:
             )
         narrowed = [param for param in model.parameters() if param in trained and param not in spared]
         self.model, self.optimizer = model, optimizer
-        self._masters = Masters([param for param in narrowed if param.is_floating_point()], dtype)
+        self._masters: dict[Tensor, Tensor] = {
+            each: each.detach().float() for each in narrowed if each.is_floating_point()
+        }
+        self._standing_in = False
+        for weight in self._masters:
+            weight.grad, weight.data, weight.grad_dtype = None, weight.detach().to(dtype), None
         if isinstance(optimizer, OnePassOptimizer):
-            optimizer.masters = self._masters.weights
+            optimizer.masters = self._masters
         else:
-            self._masters.adopt(optimizer)
+            self._keep_state_in_fp32()
         for part in kept.modules:
             wrap(part, "forward", partial(run_in_fp32, device.type, None))
         wrap(model, "forward", partial(_run_in_half, device.type, dtype))
-        self._rule = UpdateRule(model, partial(list, [optimizer]), self._counters, partial(_is_narrow, self._masters))
+        self._rule = UpdateRule(model, partial(list, [optimizer]), self._counters, self._is_narrow)
+
+    def _is_narrow(self, param: Tensor) -> bool:
+        return param in self._masters and param.grad is not None and param.grad.itemsize == 2
+
+    def _keep_state_in_fp32(self) -> None:
+        """Of an ordinary optimizer, or one that wraps others. torch casts loaded state to the parameters' dtype."""
+        for param, state in self.optimizer.state.items():
+            for key, value in state.items() if param in self._masters else ():
+                state[key] = value.float() if isinstance(value, Tensor) and value.is_floating_point() else value
+        wrap(self.optimizer, "load_state_dict", self._on_masters)
+
+    def _on_masters(self, work: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """Meanwhile the parameters are their fp32 masters. What is written to them is rounded into the weights."""
+        masters = self._masters
+        if self._standing_in or isinstance(self.optimizer, OnePassOptimizer):
+            return work(*args, **kwargs)
+        halves = [param.data for param in masters]
+        masters.update({param: placed_like(param, master) for param, master in masters.items()})
+        follow_weights(halves, list(masters.values()))  # a value written to a half weight replaces its master
+        for param, master in masters.items():
+            param.data = master
+        try:
+            with override(self, "_standing_in", True):
+                return work(*args, **kwargs)
+        finally:
+            for param, half in zip(masters, halves, strict=True):
+                masters[param], param.data = param.data, half
+            convert(halves, list(masters.values()))
+
+    @torch.no_grad()
+    def _full_precision(self) -> dict[str, Tensor]:
+        """The entries of the model's `state_dict` that have a master. On the CPU, to spare the device's memory."""
+        return {
+            key: followed(self._masters[tensor].cpu(), tensor.cpu())
+            for key, tensor in self.model.state_dict(keep_vars=True).items()
+            if isinstance(tensor, Tensor) and tensor in self._masters
+        }
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
@@ -96,22 +137,21 @@ class MasterWeights:
         Args:
             closure: For an optimizer that needs one. It calls this object's `zero_grad` and `backward`.
         """
-        with nullcontext() if isinstance(self.optimizer, OnePassOptimizer) else self._masters.standing_in():
-            if closure:
-                self._rule.step_with_closure(self.optimizer, closure)
-            else:
-                self._rule.step(self.optimizer)
+        if closure:
+            self._on_masters(self._rule.step_with_closure, self.optimizer, closure)
+        else:
+            self._on_masters(self._rule.step, self.optimizer)
 
     def model_state_dict(self) -> dict[str, Any]:
         """The model's `state_dict` in full precision, as a plain fp32 model loads it."""
-        return {**self.model.state_dict(), **self._masters.full_precision(self.model)}
+        return {**self.model.state_dict(), **self._full_precision()}
 
     def state_dict(self) -> dict[str, Any]:
         """The optimizer's state, the masters and the loss scale."""
         return {
             "format": FORMAT,
             "optimizer": self.optimizer.state_dict(),
-            "masters": self._masters.full_precision(self.model),
+            "masters": self._full_precision(),
             **self._counters.state_dict(),
         }
 
@@ -122,11 +162,7 @@ class MasterWeights:
         self._counters.load_state_dict(state)
         for name, tensor in self.model.state_dict(keep_vars=True).items():
             if name in state["masters"]:
-                tensor.copy_(self._masters.weights.get(tensor, tensor).copy_(state["masters"][name]))
-
-
-def _is_narrow(masters: Masters, param: Tensor) -> bool:
-    return param in masters.weights and param.grad is not None and param.grad.itemsize == 2
+                tensor.copy_(self._masters.get(tensor, tensor).copy_(state["masters"][name]))
 
 
 def _run_in_half(device_type: str, dtype: torch.dtype, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:

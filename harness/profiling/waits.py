@@ -25,7 +25,7 @@ _CONVERSIONS = ("__bool__", "__float__", "__int__", "__index__", "__format__", "
 _WARNING = "synchronizing CUDA operation"
 Line = tuple[str, int]
 # What lies between a call and the moment that we hear of it.
-_RELAYS: tuple[str, ...] = (str(Path(__file__).parent), *map(inspect.getfile, (call_after_synchronize, patching)))
+_RELAYS: tuple[str, ...] = (str(Path(__file__).parent), inspect.getfile(call_after_synchronize), patching.__file__)
 _RELAYS += tuple(
     str(Path(torch.__file__).with_name(name))
     for name in ("overrides.py", "_tensor.py", "_jit_internal.py", "functional.py")

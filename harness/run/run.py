@@ -9,9 +9,9 @@ from lightning.pytorch import Callback
 
 from harness import notices
 from harness.callbacks import cadence
-from harness.checkpoint.initial_weights import InitialWeights
 from harness.checkpoint.migrations import average_decay
 from harness.checkpoint.storage import CHECKPOINT_FORMAT, CheckpointFiles
+from harness.checkpoint.weight_files import InitialWeights
 from harness.cluster.signals import StopRequest
 from harness.config.options import Options
 from harness.data.interface import data_info
@@ -22,11 +22,9 @@ from harness.internals.loops import stopped_early
 from harness.ranks import gather
 from harness.report.metrics import stage_of
 from harness.run.assembly import build_data, build_module, check_splits
-from harness.run.changes import check_changes, has_work_left
 from harness.run.fitting import Fitting
-from harness.run.folder import locked, revision
-from harness.run.output import Output
-from harness.run.resume import check_weights_fit, find_origin
+from harness.run.folder import Output, locked, revision
+from harness.run.resume import check_changes, check_weights_fit, find_origin, has_work_left
 from harness.run.summary import explained, hyperparameters, run_label, summarise
 from harness.run.trainer_setup import build_trainer, data_request, requeue_signal, taking_over
 from harness.step.observers import mark_passive

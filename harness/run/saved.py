@@ -20,11 +20,10 @@ from harness.report.results import (
     read_json,
     read_results,
 )
-from harness.run.folder import CONFIG, SUMMARY
+from harness.run.folder import CONFIG, SUMMARY, events_folder
 
 _DEEPEST = 5
 _SUMMARY_FORMAT = 1
-_EVENTS = "events.out.tfevents.*"
 _CURVE_POINTS = 300
 _NUMBERS = {"*": Maybe(float)}
 _OUTCOME = {
@@ -86,13 +85,8 @@ def _command(folder: Path) -> str | None:
 
 def is_run(folder: Path) -> bool:
     """A run that is under way, or was killed, has no summary."""
-    written = (folder / SUMMARY).is_file() or _events_folder(folder) is not None
+    written = (folder / SUMMARY).is_file() or events_folder(folder) is not None
     return (folder / CONFIG).is_file() and written
-
-
-def _events_folder(folder: Path) -> Path | None:
-    """The run's own, or the one inside it that is named for TensorBoard's list."""
-    return next((file.parent for pattern in (_EVENTS, f"*/{_EVENTS}") for file in folder.glob(pattern)), None)
 
 
 def read_run(folder: Path) -> RunRecord:
@@ -134,7 +128,7 @@ def _text(value: Any) -> str:
 def _curves(folder: Path) -> dict[str, list]:
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator  # slow to import
 
-    events = EventAccumulator(str(_events_folder(folder) or folder), size_guidance={"scalars": 0}).Reload()
+    events = EventAccumulator(str(events_folder(folder) or folder), size_guidance={"scalars": 0}).Reload()
     curves = {}
     for tag in filter(is_own, events.Tags()["scalars"]):
         points = list({each.step: each.value for each in events.Scalars(tag)}.items())

@@ -90,6 +90,7 @@ def requeue_signal(given: dict[str, Any]) -> int | None:
 
 
 def _lacks_gpus(arguments: dict[str, Any]) -> bool:
+    kinds: dict[str, list[Any]]
     kinds = {"cuda": [CUDAAccelerator], "mps": [MPSAccelerator], "gpu": [CUDAAccelerator, MPSAccelerator]}
     there = [kind for kind in kinds.get(str(arguments["accelerator"]), kinds["gpu"]) if kind.is_available()]
     if not there or arguments["accelerator"] not in (*kinds, "auto"):

@@ -1,7 +1,5 @@
 """Holding `self.log` calls back, out of a capture or a trace, to be made afterwards."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -9,7 +7,7 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
-from harness.internals.patching import override
+from harness.internals.patching import override, undo_all
 from harness.internals.trainer import call_in_hook
 from harness.optim.casting import map_tensors
 
@@ -29,14 +27,8 @@ class HeldLogs:
             self.flush()
             method(*args, **kwargs)
 
-    @contextmanager
-    def holding(self) -> Iterator[None]:
-        undos = [override(self.module, name, stand_in) for name, stand_in in self._stand_ins.items()]
-        try:
-            yield
-        finally:
-            for undo in undos:
-                undo()
+    def holding(self) -> undo_all:
+        return undo_all(*(override(self.module, name, stand_in) for name, stand_in in self._stand_ins.items()))
 
     @property
     def tags(self) -> set[str]:

@@ -1,8 +1,8 @@
 """Taking the waits for the GPU, and work that has no effect, out of Lightning's loop."""
 
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch import Tensor
 
 from harness.internals import overhead
-from harness.internals.patching import wrap
+from harness.internals.patching import override, undo_all, wrap
 from harness.ranks import HostChannel
 from harness.step.observers import is_marked
 
@@ -55,7 +55,7 @@ class NoWaits:
             return
         module = trainer.lightning_module
         undo.callback(vars(self).update, vars(self).copy())
-        undo.callback(overhead.skip_empty_calls(trainer, filter(is_marked, trainer.callbacks)))  # type: ignore[attr-defined]
+        undo.callback(overhead.skip_empty_calls(trainer, filter(is_marked, vars(trainer)["callbacks"])))
         self._log = overhead.QuickLog(module) if type(module).log is LightningModule.log else None
         if module.device.type != "cuda":
             return
@@ -71,15 +71,10 @@ class NoWaits:
 
             self.check_for_sigterm = check_for_sigterm
 
-    @contextmanager
-    def logging(self) -> Iterator[None]:
+    def logging(self) -> undo_all:
         """Around a step. A `log` that someone has put on the module itself gets every call as it was made."""
-        undo = wrap(self._log.module, "log", self._log) if self._log and "log" not in vars(self._log.module) else None
-        try:
-            yield
-        finally:
-            if undo:
-                undo()
+        log = self._log
+        return wrap(log.module, "log", log) if log and "log" not in vars(log.module) else undo_all()
 
     def _draw(self, draw: Callable[..., None], trainer: Trainer, *args: Any, **kwargs: Any) -> None:
         """Lightning's bars are drawn up to 100 times a second, which takes longer than a replayed step."""
@@ -88,11 +83,8 @@ class NoWaits:
         last = trainer.is_last_batch or trainer.should_stop or trainer.global_step == trainer.max_steps
         if not stock or last or time.monotonic() - self._drawn_at > _REFRESH_S:
             self._drawn_at = time.monotonic()
-            self._drawing = True
-            try:
+            with override(self, "_drawing", True):
                 draw(trainer, *args, **kwargs)
-            finally:
-                self._drawing = False
 
     def read_for_bar(self, values: dict[str, Any]) -> dict[str, Any]:
         """Anything but the bar gets the current values."""

@@ -2,10 +2,10 @@
 
 import platform
 import time
-from importlib.metadata import PackageNotFoundError, version
-from typing import Any, cast
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any, cast
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -41,7 +41,8 @@ class Record(Callback):
                 yield
             except BaseException as error:
                 stopped = isinstance(error, KeyboardInterrupt | SystemExit)
-                self.status, self.error = getattr(error, "run_status", "interrupted" if stopped else "failed"), str(error)
+                self.status = getattr(error, "run_status", "interrupted" if stopped else "failed")
+                self.error = str(error)
                 raise
             finally:
                 self.keep_metrics(trainer)

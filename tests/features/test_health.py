@@ -10,7 +10,7 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, TensorDataset
 
 import harness
-from harness.numerics.ranges import BF16, FP16, Range
+from harness.numerics.survey import BF16, FP16, Range
 from tests.helpers import LAST, SUBJECTS, TINY, Spoil, build, cli, fitted, flat, run, summary, weights
 
 

@@ -7,7 +7,7 @@ from torch.nn.functional import mse_loss
 
 from harness.errors import InputError
 from harness.optim.counters import LossScaler
-from harness.precision.emulation import EmulatedHalf
+from harness.precision.arithmetic import EmulatedHalf
 from harness.precision.modes import MODES, find_mode
 from tests import subjects
 from tests.helpers import ROOT, SUBJECTS, TINY, Losses, Spoil, build, curve, flat, relative_error, run, summary, weights
