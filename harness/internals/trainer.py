@@ -56,9 +56,16 @@ class _HeardFetching(_Base):
 
 def call_before_fetch(trainer: Trainer, listener: Callable[[], None]) -> Undo:
     """Takes effect from the next epoch's start."""
-    mix_in(loop := trainer.fit_loop.epoch_loop, _HeardFetching)
-    vars(loop).setdefault("fetch_listeners", []).append(listener)
-    return partial(vars(loop)["fetch_listeners"].remove, listener)
+    unmix = mix_in(loop := trainer.fit_loop.epoch_loop, _HeardFetching)
+    (listeners := vars(loop).setdefault("fetch_listeners", [])).append(listener)
+
+    def undo() -> None:
+        listeners.remove(listener)
+        if not listeners:
+            unmix()
+            del vars(loop)["fetch_listeners"]
+
+    return undo
 
 
 def repeat_step(trainer: Trainer, batch: Any) -> None:

@@ -194,6 +194,7 @@ def test_callbacks_serve_repeated_calls_without_a_logger_and_leave_the_trainer_a
     with pytest.raises(KeyError):
         trainer.fit(subjects.Broken())
     assert set(vars(trainer.fit_loop.epoch_loop)) == before
+    assert type(trainer.fit_loop.epoch_loop) is type(L.Trainer(**options).fit_loop.epoch_loop)
 
 
 def test_the_timers_memory_is_bounded_and_its_sample_fair():
