@@ -59,6 +59,8 @@ LOADERS = {
 class Module(L.LightningModule):
     """Four batches an epoch. Its hooks draw numbers, change the rate, and keep what no checkpoint holds."""
 
+    target = -1
+
     def __init__(self, loader="shuffled"):
         super().__init__()
         self.loader, self.net = loader, nn.Sequential(nn.Linear(2, 4), nn.Dropout(0.3), nn.Linear(4, 1))

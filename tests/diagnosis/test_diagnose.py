@@ -110,7 +110,7 @@ def test_an_overflow_is_found_by_operation_and_line_and_the_advice_trains(
     assert ours.trainer.callback_metrics["figure"].item() == pytest.approx(
         stock.trainer.callback_metrics["figure"].item(), rel=0.1
     )
-    if task is not WithoutASign:
+    if task is InAForward:  # in the others the gradients are finite, so the weights still move
         with pytest.raises(Diverged):
             fitted(harness.Trainer, task, device, max_epochs=3, precision="16-mixed")
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from harness.graphs import recorder
-from harness.precision.arithmetic import Arithmetic
+from harness.precision import arithmetic
 from tests.graphs.tape import TapeRecorder
 
 
@@ -15,5 +15,5 @@ def graphs(device, monkeypatch):
     monkeypatch.setattr(torch.nn.modules.module, "_global_buffer_registration_hooks", {})
     if device == "cpu":
         monkeypatch.setattr(recorder, "recorder_for", TapeRecorder)
-        monkeypatch.setattr(Arithmetic, "_emulation", nullcontext)  # it has to see every operation
+        monkeypatch.setattr(arithmetic, "EmulatedHalf", nullcontext)  # it has to see every operation
     return device

@@ -103,10 +103,10 @@ def test_kernel_norm_is_exact_and_sees_any_overflow(device, specs, bad):
 
 def test_kernel_keeps_statistics_finite(device):
     values, backups = [torch.tensor([1.0, torch.inf, torch.nan], device=device)], [torch.full((3,), 5.0, device=device)]
-    passes.keep_finite(values, backups, torch.zeros((), device=device))
+    passes.keep_finite(values, backups)
     assert values[0].tolist() == backups[0].tolist() == [1, 5, 5]
-    passes.keep_finite([values[0].add_(1)], backups, torch.ones((), device=device))
-    assert values[0].tolist() == [1, 5, 5]
+    passes.keep_finite([values[0].add_(1).div_(torch.tensor([1, 1, 0], device=device))], backups)
+    assert values[0].tolist() == backups[0].tolist() == [2, 6, 5]
 
 
 def test_kernel_masters_follow_weights_written_later(device):

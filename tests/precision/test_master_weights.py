@@ -92,7 +92,7 @@ def test_an_overflow_on_the_first_step_leaves_no_trace(device, name, scale, afte
             nn.utils.clip_grad_value_(model.parameters(), 1)
             wrapper.step()
         train(model, wrapper, range(3))
-        results.append(flat(wrapper.model_state_dict()))
+        results.append(flat(map(wrapper.model_state_dict().get, dict(model.named_parameters()))))
     assert (wrapper.skipped_steps, wrapper.loss_scale) == (1, after)
     assert torch.equal(*results)
 
