@@ -15,7 +15,7 @@ from harness.data.batches.augment import Augmentation, BatchMaker, Normalisation
 from harness.data.batches.device import MIB, Residence
 from harness.data.batches.loader import ImageLoader
 from harness.data.batches.pipeline import Pipeline
-from harness.data.cache.images import Frame
+from harness.data.cache.frame import Frame
 from harness.data.interface import DataInfo, DataRequest
 from harness.data.samples import Dataset, Split
 from harness.data.sources.cifar import cifar10

@@ -18,7 +18,7 @@ from PIL import Image
 from torchvision.datasets import CIFAR10
 
 from harness.data.cache import images
-from harness.data.cache.images import Frame
+from harness.data.cache.frame import Frame
 from harness.data.module import ImageData
 from harness.errors import InputError
 from tests.helpers import SUBJECTS, flat, run, weights, write_images

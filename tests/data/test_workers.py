@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader
 
 from harness.data.cache import decoding
 from harness.data.cache.decoding import FileImages
-from harness.data.cache.images import Frame
+from harness.data.cache.frame import Frame
 from harness.data.cache.workers import obey_parent_alone
 from tests.helpers import write_images
 

@@ -12,25 +12,28 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
-from harness.data.cache.images import FOUND, Frame, UnreadableImage
+from harness.data.cache.frame import FOUND, Frame
+from harness.data.cache.reading import UnreadableImage
+from harness.data.cache.thumbnails import thumbnail_records, views_of
 from harness.data.cache.workers import obey_parent_alone, stop_signals_held
 from harness.data.samples import Block
 from harness.notices import notice
 from harness.progress import waiting_bar
 
-# A batch's pixels, a FOUND record for each file, and the failures by their place in the batch.
-Decoded = tuple[Tensor, np.ndarray, dict[int, UnreadableImage]]
+# A batch's pixels, a FOUND record for each file, the failures by their place in the batch, and any thumbnails.
+Decoded = tuple[Tensor, np.ndarray, dict[int, UnreadableImage], bytes]
 
 _CHUNK_BYTES = 2**22
 
 
 @dataclass(frozen=True, eq=False)
 class FileImages:
-    """Images that are decoded whenever they are read."""
+    """Images that are decoded whenever they are read. `survey` adds THUMBNAIL records to `thumbnails`, if given."""
 
     paths: Sequence[str]
     frame: Frame
     workers: int
+    thumbnails: bytearray | None = None
     kept_in = "files"
 
     @property
@@ -38,7 +41,7 @@ class FileImages:
         return self.frame.shape
 
     def read(self, batches: Sequence[np.ndarray], pin: bool = False) -> Iterator[Block]:
-        for pixels, found, failures in self._decode(batches, pin):
+        for pixels, found, failures, _ in self._decode(batches, pin=pin):
             if failures:
                 raise next(iter(failures.values()))
             yield pixels, found["size"].astype(np.int64)
@@ -48,17 +51,20 @@ class FileImages:
         step = min(256, max(1, _CHUNK_BYTES // math.prod(self.shape)))
         chunks = np.split(rows, range(step, len(rows), step))
         with waiting_bar("Decoding", len(rows)) as bar:
-            for chunk, (pixels, found, failures) in zip(chunks, self._decode(chunks), strict=True):
+            decoded = self._decode(chunks, thumbnails=self.thumbnails is not None)
+            for chunk, (pixels, found, failures, thumbnails) in zip(chunks, decoded, strict=True):
+                if self.thumbnails is not None:
+                    self.thumbnails.extend(thumbnails)
                 if failures and not skip_corrupt:
                     raise next(iter(failures.values()))
                 sound = np.delete(np.arange(len(chunk)), list(failures)) if failures else slice(None)
                 yield chunk[sound], pixels.numpy()[sound], found[sound]
                 bar.update(len(chunk))
 
-    def _decode(self, batches: Sequence[np.ndarray], pin: bool = False) -> Iterator[Decoded]:
+    def _decode(self, batches: Sequence[np.ndarray], pin: bool = False, thumbnails: bool = False) -> Iterator[Decoded]:
         def started(workers: int) -> Iterator[Decoded]:
             loader = DataLoader(
-                _Files(self.paths, self.frame),
+                _Files(self.paths, self.frame, thumbnails),
                 batch_size=None,
                 sampler=list(batches),
                 num_workers=workers,
@@ -78,19 +84,23 @@ class FileImages:
 
 
 class _Files(Dataset):
-    def __init__(self, paths: Sequence[str], frame: Frame) -> None:
+    def __init__(self, paths: Sequence[str], frame: Frame, thumbnails: bool) -> None:
         # One array, since workers would each copy a list of strings by counting its references.
         self.paths = np.array([os.fsencode(path) for path in paths])
-        self.frame = frame
+        self.frame, self.thumbnails = frame, thumbnails
 
     def __getitem__(self, rows: np.ndarray) -> tuple[Any, ...]:
         pixels, found, failures = np.zeros((len(rows), *self.frame.shape), np.uint8), np.zeros(len(rows), FOUND), {}
+        views = []
         for index, row in enumerate(rows):
             try:
-                found[index] = self.frame.fill(pixels[index], os.fsdecode(self.paths[row]))
+                picture = self.frame.read(os.fsdecode(self.paths[row]))
+                found[index] = self.frame.fill(pixels[index], picture)
+                views += views_of(picture) if self.thumbnails else []
             except UnreadableImage as error:  # raised here, it would reach the user inside a worker's traceback
                 failures[index] = error
-        return _Parcel(pixels) if get_worker_info() else torch.from_numpy(pixels), found, failures
+        sent = _Parcel(pixels) if get_worker_info() else torch.from_numpy(pixels)
+        return sent, found, failures, thumbnail_records(views).tobytes()
 
 
 @dataclass

@@ -17,8 +17,8 @@ from filelock import FileLock
 
 from harness.data.cache.budget import CacheBudget
 from harness.data.cache.decoding import FileImages
+from harness.data.cache.frame import FOUND
 from harness.data.cache.identity import positions
-from harness.data.cache.images import FOUND
 from harness.data.samples import Block
 from harness.errors import HarnessError
 from harness.files import replacing
@@ -139,7 +139,8 @@ class CachedImages:
         return records["size"]
 
     def _mend(self, slot: int, path: str, row: np.ndarray) -> np.ndarray:
-        record = _records(row, np.array([self.files.frame.fill(row[0], path)], FOUND))
+        frame = self.files.frame
+        record = _records(row, np.array([frame.fill(row[0], frame.read(path))], FOUND))
         if record["identity"] != self._records["identity"][slot]:
             notice(f"{path} has changed since the run began, and the cache has lost it. The run gets the new picture.")
             return record[0]

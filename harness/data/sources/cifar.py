@@ -8,7 +8,7 @@ import torch
 from filelock import FileLock
 from PIL import Image
 
-from harness.data.cache.images import Frame
+from harness.data.cache.frame import Frame
 from harness.data.samples import Dataset, Split
 from harness.errors import InputError, require
 

@@ -12,7 +12,8 @@ import torch
 from harness.data.cache.budget import CacheBudget, CacheFull
 from harness.data.cache.decoding import FileImages
 from harness.data.cache.identity import identify, scrambled
-from harness.data.cache.images import Frame, UnreadableImage, open_image
+from harness.data.cache.frame import Frame
+from harness.data.cache.reading import UnreadableImage, read_picture
 from harness.data.cache.pixels import CachedImages
 from harness.data.interface import DataRequest
 from harness.data.samples import Dataset, Images, Split
@@ -97,7 +98,8 @@ def usual_size(paths: list[str]) -> tuple[int, int]:
     sizes: Counter[tuple[int, int]] = Counter()
     for path in paths[:: max(1, len(paths) // 32)]:
         with suppress(UnreadableImage):  # reported when the whole set is read
-            sizes[open_image(path)[0].size[::-1]] += 1
+            picture = read_picture(path)
+            sizes[picture.upright(picture.stored).size[::-1]] += 1
     largest = (LARGEST_DEFAULT_SIDE, LARGEST_DEFAULT_SIDE)
     size = sizes.most_common(1)[0][0] if sizes else largest
     return size if max(size) <= LARGEST_DEFAULT_SIDE else largest

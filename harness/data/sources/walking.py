@@ -5,12 +5,13 @@ import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
-from harness.data.cache.images import EXTENSIONS
+from harness.data.cache.reading import EXTENSIONS
 from harness.errors import InputError, require
 from harness.notices import notice
 
-_UNSUPPORTED = {".cr2", ".dcm", ".dng", ".exr", ".heic", ".heif", ".jxl", ".nef", ".svg"}
-_NEVER_FOLDERS = EXTENSIONS | _UNSUPPORTED | {".csv", ".gz", ".json", ".md", ".tar", ".txt", ".xml", ".yaml", ".zip"}
+# What lies beside pictures, and needs no mention.
+_NEVER_PICTURES = {".csv", ".db", ".ini", ".json", ".md", ".py", ".tsv", ".txt", ".xml", ".yaml", ".yml"}
+_NEVER_FOLDERS = EXTENSIONS | _NEVER_PICTURES | {".dcm", ".gz", ".heic", ".svg", ".tar", ".zip"}
 
 
 class Walk:
@@ -18,6 +19,20 @@ class Walk:
 
     def __init__(self) -> None:
         self._classes: dict[Path, tuple[str, Path]] = {}
+        self._passed_over: list[str] = []
+
+    def loose_images(self, folder: Path) -> list[str]:
+        return [entry.path for entry in _entries(folder) if not entry.is_dir() and self._is_image(entry)]
+
+    def mention_passed_over(self) -> None:
+        if paths := self._passed_over:
+            some = ", ".join(list({Path(path).suffix.lower(): path for path in reversed(paths)}.values())[:5])
+            notice(f"Ignoring {len(paths):,} file(s) such as {some}. If they are pictures, save them as PNG or JPEG.")
+
+    def _is_image(self, entry: os.DirEntry) -> bool:
+        if (extension := _extension(entry)) not in EXTENSIONS and extension not in _NEVER_PICTURES:
+            self._passed_over.append(entry.path)
+        return extension in EXTENSIONS
 
     def images(self, folder: Path, label: str) -> list[str]:
         """The images in a class's folder and below it. A folder that is linked twice counts once."""
@@ -37,11 +52,10 @@ class Walk:
         found = _entries(folder)
         if not found and folder.is_symlink():
             notice(f"The link {folder} leads to an empty folder, {real}. Is its disk mounted?")
-        _mention_unsupported(found)
         for entry in found:
             if entry.is_dir():
                 yield from self._images(Path(entry.path), label, visited)
-            elif _is_image(entry):
+            elif self._is_image(entry):
                 yield entry.path
 
 
@@ -62,16 +76,6 @@ def subfolders(folder: Path) -> dict[str, Path]:
         require(_name(entry) not in found, f"{folder} has two folders called '{_name(entry)}'. Merge them.")
         found[_name(entry)] = Path(entry.path)
     return found
-
-
-def loose_images(folder: Path) -> list[str]:
-    found = _entries(folder)
-    _mention_unsupported(found)
-    return [entry.path for entry in found if _is_image(entry)]
-
-
-def _is_image(entry: os.DirEntry) -> bool:
-    return _extension(entry) in EXTENSIONS and not entry.is_dir()
 
 
 def _name(entry: os.DirEntry) -> str:
@@ -97,11 +101,6 @@ def _can_follow(link: os.DirEntry) -> bool:
         notice(f"Ignoring the link {path}, which leads back to {path.resolve()}.")
         return False
     return True
-
-
-def _mention_unsupported(found: list[os.DirEntry]) -> None:
-    if paths := [entry.path for entry in found if _extension(entry) in _UNSUPPORTED and not entry.is_dir()]:
-        notice(f"Ignoring {len(paths)} file(s) such as {paths[0]}. Convert them to PNG or JPEG.")
 
 
 def _extension(entry: os.DirEntry) -> str:
