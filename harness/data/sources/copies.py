@@ -1,0 +1,209 @@
+"""Finding files that show one picture: saved anew, resized, converted or re-tagged.
+
+A k-d tree over the thumbnails' principal components gives each picture's nearest neighbours. A neighbour is a copy if
+no part of it differs by more than saving would explain. Among look-alikes, such as digits or scanned forms, it must
+also be much nearer than they are.
+"""
+
+import os
+import zlib
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+from scipy.spatial import KDTree
+
+from harness.data.cache.decoding import FileImages
+from harness.data.cache.identity import positions
+from harness.data.cache.thumbnails import SIDE, THUMBNAIL
+from harness.errors import HarnessError
+from harness.files import replacing
+
+_COMPONENTS = 16
+_NEIGHBOURS = 12
+_CHUNK = 512
+_THREADS = min(8, os.cpu_count() or 1)
+# Between thumbnails of unit contrast. Those of one size differ by less, and by a few levels at most beyond that.
+_RESIZED_RADIUS, _RADIUS, _RADIUS_LEVELS = 0.35, 0.04, 1.5
+# Differences are in levels of 255, or shares of a picture's range of levels.
+_SURE_LEVELS = 3.0
+_MOST_LEVELS, _MOST_SHARE = 4.0, 0.12
+_SHARE_OF_LOOK_ALIKES, _SHARE_IF_RESIZED = 0.3, 0.5
+_MOST_TINT, _TINT_IF_TINY = 12, 3000  # lossy formats store colour at half the size, which tells on few pixels
+_MOST_COPIES = 50  # more than this, all but equal, are look-alikes that differ in small print
+_LEAST_RANGE = 8  # a blank picture has nothing to be known by
+
+
+def same_pictures(files: FileImages, identities: np.ndarray, rows: np.ndarray, stem: Path) -> np.ndarray:
+    """A number for each file, which those of `rows` that show one picture share. The cache keeps it under `stem`."""
+    distinct, first = np.unique(identities[rows], return_index=True)
+    known = np.frombuffer(_load(stem.with_suffix(".pictures")), np.uint64).reshape(2, -1)
+    if not np.array_equal(known[0], distinct):
+        thumbnails, order = _thumbnails(files, distinct, rows[first], stem.with_suffix(".thumbnails"))
+        pairs = positions(thumbnails["identity"][copy_pairs(thumbnails, order)].ravel(), distinct).reshape(-1, 2)
+        known = np.stack([distinct, joined(len(distinct), pairs).astype(np.uint64)])
+        _save(stem.with_suffix(".pictures"), [known.tobytes()])
+    pictures = len(distinct) + np.arange(len(identities))
+    pictures[rows] = known[1][np.searchsorted(distinct, identities[rows])]
+    return pictures
+
+
+def joined(count: int, pairs: np.ndarray) -> np.ndarray:
+    """A number for each of `count` things, which those that the pairs connect share."""
+    return connected_components(coo_array((np.ones(len(pairs)), pairs.T), shape=(count, count)), directed=False)[1]
+
+
+def _thumbnails(files: FileImages, identities: np.ndarray, rows: np.ndarray, path: Path) -> tuple[np.ndarray, ...]:
+    """Records, and the places of those that have these identities, in an order that depends on nothing else."""
+    made = files.thumbnails
+    assert made is not None
+    made += _load(path)
+    missing = rows[~np.isin(identities, np.frombuffer(made, THUMBNAIL)["identity"])]
+    for _ in files.survey(np.sort(missing), skip_corrupt=False) if len(missing) else ():
+        pass
+    records = np.frombuffer(made, THUMBNAIL)
+    order = np.unique(records["identity"] ^ records["view"], return_index=True)[1]
+    order = order[np.isin(records["identity"][order], identities)]
+    _save(path, (records[some].tobytes() for some in _chunks(order)))
+    return records, order
+
+
+def _load(path: Path) -> memoryview:
+    """Empty if the file is missing or damaged."""
+    with suppress(OSError):
+        content = memoryview(path.read_bytes())
+        if zlib.crc32(content[:-4]).to_bytes(4) == content[-4:]:
+            path.touch()
+            return content[:-4]
+    return memoryview(b"")
+
+
+def _save(path: Path, parts: Iterable[bytes]) -> None:
+    with suppress(HarnessError), replacing(path) as file:
+        check = 0
+        for part in parts:
+            file.write(part)
+            check = zlib.crc32(part, check)
+        file.write(check.to_bytes(4))
+
+
+def _chunks(values: np.ndarray) -> list[np.ndarray]:
+    return np.split(values, range(_CHUNK, len(values), _CHUNK)) if len(values) else []
+
+
+def copy_pairs(thumbnails: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """Pairs of these places in THUMBNAIL records, of shape (count, 2)."""
+    ranges = [np.ptp(thumbnails["grey"][some], axis=(1, 2)) for some in _chunks(places)]
+    marked = places[np.concatenate(ranges or [[]]) >= _LEAST_RANGE]
+    found = _search(thumbnails, marked) if len(marked) > 1 else []
+    pairs, clear = np.split(np.concatenate([np.empty((0, 3), np.int64), *found]), [2], axis=1)
+    groups = joined(len(thumbnails), pairs)
+    return pairs[(np.bincount(groups)[groups[pairs[:, 0]]] <= _MOST_COPIES) | (clear[:, 0] == 1)]
+
+
+def _search(thumbnails: np.ndarray, rows: np.ndarray) -> list[np.ndarray]:
+    """Tries each picture against those of its nearest neighbours that are no smaller."""
+    (points, contrasts), sides = _principal_components(thumbnails, rows), thumbnails["side"][rows]
+    radii = np.minimum(_RADIUS + _RADIUS_LEVELS * np.maximum(1, 32 / sides) / contrasts, _RESIZED_RADIUS)
+    widest = np.full_like(radii, _RESIZED_RADIUS) if np.ptp(sides) else radii
+    # The more pictures, the less exact the searches, which keeps them near-linear. In a tree's order they are quicker.
+    plain, nearest, slack = KDTree(points), np.empty(len(rows)), min(5, len(rows) / 5000)
+    inexact = {"eps": min(3, slack), "distance_upper_bound": 4 * widest.max(), "workers": _THREADS}
+    nearest[plain.indices] = plain.query(points[plain.indices], [2], **inexact)[0][:, 0]
+    # Whitened, or what a format does to all look-alikes would outweigh what tells them apart.
+    spreads = points.std(axis=0)
+    tree = KDTree(points / np.maximum(spreads, spreads.max() / 10 + 1e-9))
+
+    def copies_of(some: np.ndarray) -> np.ndarray:
+        neighbours = tree.query(tree.data[some], min(_NEIGHBOURS + 1, len(rows)), eps=slack)[1]
+        larger = sides[neighbours].astype(int) - sides[some, None]
+        reach = np.select([larger > 0, larger == 0], [_RESIZED_RADIUS, radii[some, None]], -1)
+        near = np.linalg.norm(points[neighbours] - points[some, None], axis=2) <= reach
+        return _copies_among(thumbnails, rows[some], rows[neighbours], near & (neighbours != some[:, None]))
+
+    with ThreadPoolExecutor(_THREADS) as pool:
+        return list(pool.map(copies_of, _chunks(tree.indices[(nearest < widest)[tree.indices]])))
+
+
+def _principal_components(thumbnails: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Of each thumbnail at unit contrast, and its contrast in levels."""
+    grid = min(16, int(_grid(np.quantile(thumbnails["side"][rows], 0.05))))
+
+    def features(some: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        values = _shrunk(thumbnails["grey"][some], grid).reshape(len(some), -1)
+        values -= values.mean(axis=1, keepdims=True)
+        lengths = np.linalg.norm(values, axis=1).clip(1e-3)
+        return values / lengths[:, None], lengths / grid
+
+    axes = np.linalg.eigh(np.cov(features(rows[:: max(1, len(rows) // 4096)])[0].T))[1][:, -_COMPONENTS:]
+    points, contrasts = zip(*((values @ axes, each) for values, each in map(features, _chunks(rows))), strict=True)
+    return np.concatenate(points), np.concatenate(contrasts)
+
+
+def _copies_among(thumbnails: np.ndarray, rows: np.ndarray, neighbours: np.ndarray, near: np.ndarray) -> np.ndarray:
+    """Each pair of copies among the `near` neighbours, and whether it stands clear of the look-alikes."""
+    own, (difference, span) = np.broadcast_to(rows[:, None], near.shape), np.zeros((2, *near.shape))
+    side, other = thumbnails["side"][own], thumbnails["side"][neighbours]
+    difference[near], span[near] = _differences(thumbnails, own[near], neighbours[near])
+    alike = near & (difference <= np.minimum(_MOST_LEVELS + _MOST_SHARE * span, span / 2))
+    tints = thumbnails["tint"][own[alike]].astype(np.int16) - thumbnails["tint"][neighbours[alike]]
+    alike[alike] = np.abs(tints).max(axis=(1, 2, 3), initial=0) <= _MOST_TINT + _TINT_IF_TINY / side[alike] ** 2.0
+    look_alikes = np.full((len(rows), 1), np.inf)
+    if near.shape[1] > _NEIGHBOURS:  # the last two neighbours show how far apart different pictures are here
+        open_ = alike.any(axis=1)
+        far = [_differences(thumbnails, rows[open_], neighbours[open_, at]) for at in (-2, -1)]
+        look_alikes[open_, 0] = np.maximum(*(levels / spans.clip(1) for levels, spans in far))
+    share = np.where(side == other, _SHARE_OF_LOOK_ALIKES, _SHARE_IF_RESIZED)
+    clear = difference / span.clip(1) < share * look_alikes
+    alike &= clear | (difference <= _SURE_LEVELS)
+    # A small copy joins one larger picture only. Otherwise it would join look-alikes to each other.
+    larger = np.where(alike & (other > side), difference, np.inf)
+    chosen = alike & ((other == side) | (larger == larger.min(axis=1, keepdims=True)))
+    return np.column_stack([own[chosen], neighbours[chosen], clear[chosen]])
+
+
+def _differences(thumbnails: np.ndarray, first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each pair's largest difference in grey, at the detail that its smaller picture has, and its range of levels."""
+    sides = thumbnails["side"][np.stack([first, second])]
+    resized, side = sides[0] != sides[1], sides.min(axis=0)
+    grids = _grid(np.where(resized, side, 2 * side))  # resizing loses the finest
+    largest, spans = np.empty((2, len(side)))
+    for grid, is_resized in set(zip(grids.tolist(), resized.tolist(), strict=True)):
+        at = np.flatnonzero((grids == grid) & (resized == is_resized))
+        a, b = (_shrunk(thumbnails["grey"][each[at]], grid) for each in (first, second))
+        left = np.subtract(a, b, dtype=np.result_type(a, np.int16))
+        shift = left.mean(axis=(1, 2), dtype=np.float32).clip(-2, 2)  # lossy formats move black and white a little
+        if is_resized:
+            left, shift = _unexplained(left - shift[:, None, None], a - left / np.float32(2), grid / side[at]), 0
+        largest[at] = np.maximum(left.max(axis=(1, 2)) - shift, shift - left.min(axis=(1, 2)))
+        spans[at] = np.ptp(a, axis=(1, 2))
+    return largest, spans
+
+
+def _unexplained(difference: np.ndarray, picture: np.ndarray, pixel: np.ndarray) -> np.ndarray:
+    """Resizing blurs a picture, and may shift it by part of a `pixel`, whose size is given in cells."""
+    padded = np.pad(picture, ((0, 0), (1, 1), (1, 1)), "edge")
+    up, down, left, right = padded[:, :-2, 1:-1], padded[:, 2:, 1:-1], padded[:, 1:-1, :-2], padded[:, 1:-1, 2:]
+    effects = ((up + down + left + right - 4 * picture, pixel**2), (down - up, pixel / 5), (right - left, pixel / 5))
+    for effect, most in effects:
+        amount = (difference * effect).sum(axis=(1, 2)) / (effect * effect).sum(axis=(1, 2)).clip(1e-3)
+        difference = difference - amount.clip(-most, most)[:, None, None] * effect
+    return difference
+
+
+def _grid(side: np.ndarray) -> np.ndarray:
+    return np.array([4, 8, 16, SIDE])[np.searchsorted([12, 40, 96], side, "right")]
+
+
+def _shrunk(grey: np.ndarray, grid: int) -> np.ndarray:
+    """To `grid` cells a side, bilinearly."""
+    if grid == SIDE:
+        return grey
+    cell = SIDE / grid
+    weights = np.maximum(0, 1 - np.abs(np.arange(SIDE) + 0.5 - (np.arange(grid)[:, None] + 0.5) * cell) / cell)
+    weights = (weights / weights.sum(axis=1, keepdims=True)).astype(np.float32)
+    return weights @ (grey.astype(np.float32).reshape(-1, SIDE) @ weights.T).reshape(-1, SIDE, grid)
