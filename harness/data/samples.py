@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Protocol
+from typing import Literal, Protocol
 
 import numpy as np
 import torch
@@ -10,6 +10,9 @@ from torch import Tensor
 
 # uint8 (count, height, width, channels), and the height and width of the image that lies in each row.
 Block = tuple[Tensor, np.ndarray]
+
+Task = Literal["single_label", "multi_label", "regression"]
+UNLABELLED = -1
 
 _BLOCK_BYTES = 2**25
 
