@@ -1,18 +1,20 @@
 """The LightningModule behind the built-in networks and users' plain `nn.Module` classifiers."""
 
 import math
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, pad
+from torch.nn.functional import cross_entropy
 from torchmetrics import MeanMetric
 from torchmetrics.classification import MulticlassAccuracy
 
 from harness.callbacks import cadence
-from harness.errors import require, unknown
+from harness.data.samples import Task
+from harness.errors import either, require, unknown
 from harness.internals.overhead import QuickHookNames
 from harness.models.catalogue import find_network
+from harness.modules import objective
 from harness.modules.manual import ManualModule
 from harness.modules.recipe import (
     SCHEDULES,
@@ -23,13 +25,19 @@ from harness.modules.recipe import (
     parameter_groups,
     set_rates,
 )
+from harness.modules.scorecard import MOST_SCORED_CLASSES, Answers
+from harness.modules.scores import final_answers
+from harness.notices import notice
 from harness.optim.adam import FusedAdam
+from harness.ranks import gather
 
 _TOP = 5
 
 
 class Classifier(QuickHookNames, ManualModule):
-    """Trains a network on (inputs, labels) batches with cross-entropy. Its `state_dict` is the network's own.
+    """Trains a network on (inputs, labels) batches, for a class, several labels or numbers.
+
+    Its `state_dict` is the network's own.
 
     Args:
         network: The name of a built-in network, or a module that returns logits.
@@ -48,9 +56,12 @@ class Classifier(QuickHookNames, ManualModule):
         backbone_lr_scale: The learning rate of all but the head, as a share of lr. 0 freezes those weights.
         decay_norms_and_biases: If false, weight decay spares them.
         input_size: The images' height and width, for a network whose layers depend on it. Taken from the data.
+        task: Taken from the data. Your own DataModule's is single_label, or multi_label once a target is multi-hot.
+        target_scale: For regression, each number's mean and deviation, in which it is learnt. Taken from a table.
     """
 
     compiled_methods = ("_loss", "_logits")
+    exact_targets = True  # the loss is in fp32, so they are not rounded to the weights' precision as the inputs are
 
     def __init__(
         self,
@@ -70,6 +81,8 @@ class Classifier(QuickHookNames, ManualModule):
         backbone_lr_scale: float = 1.0,
         decay_norms_and_biases: bool = True,
         input_size: tuple[int, int] | None = None,
+        task: Task | None = None,
+        target_scale: list[tuple[float, float]] | None = None,
     ) -> None:
         super().__init__(manual=issubclass(find_optimizer(optimizer), FusedAdam))
         # Loading a checkpoint must not download the weights that it replaces.
@@ -79,7 +92,14 @@ class Classifier(QuickHookNames, ManualModule):
         require(lr is None or 0 < lr < math.inf, f"lr must be a positive number, not {lr}.")
         require(0 <= (warmup or 0) < 1, f"warmup is a share of all steps, from 0 to below 1, not {warmup}.")
         require(0 <= label_smoothing <= 1, f"label_smoothing must be between 0 and 1, not {label_smoothing}.")
-        require(num_classes is None or num_classes >= 2, f"A classifier needs at least 2 classes, not {num_classes}.")
+        if task not in (None, *get_args(Task)):
+            raise unknown("task", task, get_args(Task))
+        least = 2 if task in (None, "single_label") else 1
+        require(
+            num_classes is None or num_classes >= least,
+            f"A classifier needs at least {least} classes, not {num_classes}.",
+        )
+        require(task != "regression" or not label_smoothing, "label_smoothing does not apply to regression.")
         require(0 <= backbone_lr_scale < math.inf, f"backbone_lr_scale must be 0 or more, not {backbone_lr_scale}.")
         require(
             isinstance(network, str) or not pretrained, "pretrained applies to timm:NAME and torchvision:NAME only."
@@ -104,10 +124,14 @@ class Classifier(QuickHookNames, ManualModule):
         self.optimizer_args = {**named, **(optimizer_args or {})}
         self.grouping = (backbone_lr_scale, decay_norms_and_biases)
         self._first_lr, self._rate_changed, self._last_step = self.hparams.get("lr"), False, math.inf
-        # For val and test, each batch's labels, choices and losses in the last pass.
-        self.answers: dict[str, list[tuple[Tensor, Tensor, Tensor]]] = {}
+        self.task: Task = task or "single_label"
+        self.target_scale, self._task_is_open = target_scale if task == "regression" else None, task is None
+        # Whether multi-hot targets have come. It is on the device, so that a replayed step follows it.
+        self._multi_hot: Tensor | None = None
+        self._batches: list[tuple[Tensor, ...]] = []
+        self.answers: dict[str, Answers] = {}  # of all ranks, in the last pass over val and over test
         # Their checks would wait for the device on every batch.
-        self.accuracy = MulticlassAccuracy(self.num_classes, average="micro", validate_args=False)
+        self.accuracy = MulticlassAccuracy(max(2, self.num_classes), average="micro", validate_args=False)
         self.mean_loss = MeanMetric(nan_strategy="disable")
         self.top5 = MeanMetric(nan_strategy="disable")
 
@@ -121,30 +145,63 @@ class Classifier(QuickHookNames, ManualModule):
     def _logits(self, inputs: Tensor) -> Tensor:
         logits = self.network(inputs)
         logits = getattr(logits, "logits", logits)  # networks with auxiliary heads return several
-        return logits.to(torch.promote_types(logits.dtype, torch.float32))
+        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        return objective.in_own_units(logits, self.target_scale) if self.target_scale else logits
 
     def _loss(self, inputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """The loss and the accuracy. Of a mixed image, a choice is as right as its class's share."""
-        logits = Classifier._logits(self, inputs)
-        choices = logits.argmax(dim=1, keepdim=True)
-        if not labels.is_floating_point():
-            right = choices.squeeze(1) == labels
-        else:
-            if labels.ndim == 2 and labels.shape[1] < logits.shape[1]:  # more outputs than classes
-                labels = pad(labels, (0, logits.shape[1] - labels.shape[1]))
-            right = labels.gather(1, choices)
-        return cross_entropy(logits, labels, label_smoothing=self.label_smoothing), right.mean(dtype=torch.float32)
+        """The loss, and the accuracy or the mean absolute error."""
+        outputs = Classifier._logits(self, inputs)
+        if self.task == "regression":
+            error = torch.sub(*objective.aligned(outputs.detach(), labels)).abs().mean()
+            return objective.squared_errors(outputs, labels, self.target_scale).mean(), error
+        if self.task == "multi_label" and not self._task_is_open:
+            loss = objective.label_losses(outputs, labels, self.label_smoothing).mean()
+            return loss, loss.detach()
+        loss, accuracy = objective.class_loss(outputs, labels, self.label_smoothing)
+        if self._multi_hot is not None and outputs.ndim == 2:
+            loss = torch.where(
+                self._multi_hot, objective.label_losses(outputs, labels, self.label_smoothing).mean(), loss
+            )
+        return loss, accuracy
 
     def training_loss(self, batch: Any, batch_idx: int) -> Tensor:
-        loss, accuracy = self._loss(*_pair(batch))
+        loss, score = self._loss(*_pair(batch))
         self.log("train/loss", loss)
-        self.log("train/acc", accuracy)
+        if self.task != "multi_label" or self._task_is_open:
+            self.log("train/mae" if self.task == "regression" else "train/acc", score)
         return loss
+
+    def _watch_targets(self, labels: Tensor) -> None:
+        """A user's data does not say its task. Numbers are never guessed."""
+        if labels.is_floating_point() and labels.ndim <= 2 and self._multi_hot is None:
+            require(
+                labels.ndim == 2 and labels.min() >= 0 and labels.max() <= 1.001,
+                f"The targets are numbers, not classes. Pass {either('--model.task regression', 'task=regression')} to "
+                "predict them, or give classes as integers.",
+            )
+        if labels.ndim == 2 and self.hparams["num_classes"] in (None, labels.shape[1]):
+            if self._multi_hot is None or self._multi_hot.device != labels.device:
+                with torch.inference_mode(False):
+                    self._multi_hot = torch.tensor(self.task == "multi_label", device=labels.device)
+            self._multi_hot |= objective.has_several_labels(labels) & (labels.max() <= 1)
+
+    def _settle_task(self, multi_hot: bool = False) -> None:
+        if self._task_is_open and (multi_hot or (self._multi_hot is not None and self._multi_hot)):
+            if self.task != "multi_label":
+                notice("The targets are multi-hot, so each label is predicted on its own, with a sigmoid.")
+            self.task = self.hparams["task"] = "multi_label"
+            if self._multi_hot is not None:
+                self._multi_hot.fill_(True)
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         trainer = self.trainer
+        if self._task_is_open and _is_pair(batch) and isinstance(batch[1], Tensor):
+            self._watch_targets(batch[1])
         if cadence.logging_due(trainer) or trainer.global_step + 1 == self._last_step:
             cadence.log(trainer, {"train/lr": float(trainer.optimizers[0].param_groups[0]["lr"])})
+
+    def on_train_epoch_end(self) -> None:
+        self._settle_task()
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
         self._evaluate("val", *_pair(batch), batch_idx)
@@ -153,7 +210,18 @@ class Classifier(QuickHookNames, ManualModule):
         self._evaluate("test", *_pair(batch), batch_idx)
 
     def _evaluate(self, stage: str, inputs: Tensor, labels: Tensor, batch_idx: int) -> None:
-        logits = self(inputs)
+        outputs = self(inputs)
+        if batch_idx == 0:
+            self._batches = []
+            if self._task_is_open:
+                self._watch_targets(labels)
+        kept: tuple[Tensor, ...] = (labels.clone(), outputs.clone())
+        if self.task == "single_label" and labels.ndim < outputs.ndim:
+            kept = self._score_classes(stage, outputs, labels)
+        if kept and not getattr(self.trainer, "is_filler_batch", False):
+            self._batches.append(kept)
+
+    def _score_classes(self, stage: str, logits: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
         losses, choices = cross_entropy(logits, labels, reduction="none"), logits.argmax(dim=1)
         ones = torch.ones_like(losses)
         self.mean_loss.update(losses, ones)
@@ -161,22 +229,42 @@ class Classifier(QuickHookNames, ManualModule):
         self.log(f"{stage}/loss", self.mean_loss)
         self.log(f"{stage}/acc", self.accuracy)
         if logits.ndim != 2:  # a class for each pixel or token
-            return
+            return ()
         if min(self.num_classes, logits.shape[1]) > _TOP:
             self.top5.update((logits.topk(_TOP).indices == labels[:, None]).any(dim=1).to(ones), ones)
             self.log(f"{stage}/top5", self.top5)
-        if batch_idx == 0:
-            self.answers[stage] = []
-        if not getattr(self.trainer, "is_filler_batch", False):
-            self.answers.setdefault(stage, []).append((labels.clone(), choices, losses))
+        scores = logits.softmax(dim=1) if logits.shape[1] <= MOST_SCORED_CLASSES else losses.new_empty(len(labels), 0)
+        return labels.clone(), choices, losses, scores
 
-    def on_validation_end(self) -> None:
-        if self.trainer.sanity_checking:
-            self.answers.pop("val", None)
+    def on_validation_epoch_end(self) -> None:
+        self._conclude("val")
+
+    def on_test_epoch_end(self) -> None:
+        self._conclude("test")
+
+    def _conclude(self, stage: str) -> None:
+        """Ranking metrics need every sample at once. Ranks took the samples in turn."""
+        own, self._batches = [torch.cat(column).cpu() for column in zip(*self._batches, strict=True)], []
+        if self.trainer.sanity_checking or not (
+            by_rank := [each for each in gather(own, self.trainer.world_size) if each]
+        ):
+            return
+        order = torch.cat([torch.arange(len(each[0])) for each in by_rank]).argsort(stable=True)
+        columns, found = [torch.cat(column)[order] for column in zip(*by_rank, strict=True)], {}
+        if len(columns) > 2:
+            answers = Answers(self.task, *(column.numpy() for column in columns))
+        else:
+            self._settle_task(self._task_is_open and bool(objective.has_several_labels(columns[0])))
+            answers = objective.answers_to_rows(self.task, columns[0], columns[1], self.target_scale)
+            found = {"loss": answers.losses.mean(dtype=float)}
+            found |= {"acc": (answers.labels == answers.choices).mean()} if self.task == "single_label" else {}
+        self.answers[stage] = answers
+        for name, value in (found | answers.metrics()).items():
+            self.log(f"{stage}/{name}", torch.tensor(value, dtype=torch.float32, device=self.device), sync_dist=True)
 
     def predict_step(self, batch: Any, batch_idx: int = 0) -> Tensor:
-        """Class probabilities."""
-        return self(batch if isinstance(batch, Tensor) else batch[0]).softmax(dim=1)
+        """Each class's or label's probability, or numbers in the labels' own units."""
+        return final_answers(self(batch if isinstance(batch, Tensor) else batch[0]), self.task)
 
     def configure_optimizers(self) -> Any:
         groups = parameter_groups(self, self.network, *self.grouping)
@@ -190,7 +278,12 @@ class Classifier(QuickHookNames, ManualModule):
         scheduler = Schedule(optimizer, self.schedule, self.warmup, total)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._settle_task()
+        checkpoint.get("hyper_parameters", {})["task"] = self.hparams["task"]
+
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._settle_task(checkpoint.get("hyper_parameters", {}).get("task") == "multi_label")
         self._rate_changed = checkpoint.get("hyper_parameters", {}).get("lr") != self.hparams.get("lr")
 
     def on_train_start(self) -> None:
@@ -218,7 +311,10 @@ def _name_the_network(module: Classifier, state: dict[str, Any], prefix: str, *_
             state[f"{prefix}network.{name}"] = state.pop(prefix + name)
 
 
+def _is_pair(batch: Any) -> bool:
+    return isinstance(batch, tuple | list) and len(batch) == 2
+
+
 def _pair(batch: Any) -> tuple[Tensor, Tensor]:
-    is_pair = isinstance(batch, tuple | list) and len(batch) == 2
-    require(is_pair, "This model takes (inputs, labels) batches. For other data, write a LightningModule.")
+    require(_is_pair(batch), "This model takes (inputs, labels) batches. For other data, write a LightningModule.")
     return batch[0], batch[1]

@@ -14,8 +14,9 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 from harness.modules.scorecard import Answers
 
 MOST_CLASSES = 40
+_MOST_NUMBERS = 4
 _COLUMNS = 6
-_TILE, _GAP, _LINE = 176, 10, 17
+_TILE, _PLOT, _GAP, _LINE = 176, 360, 10, 17
 _FULL = np.array([8, 69, 148])  # the colour of a cell that has all of its row
 
 
@@ -54,6 +55,44 @@ def confusion_matrix(answers: Answers, classes: list[str]) -> np.ndarray:
     for row, column in np.argwhere(shares):
         x, y, ink = (column + 0.5) * cell, (row + 0.5) * cell, "white" if shares[row, column] > 0.5 else "black"
         _write(picture, margin + x, top + y, str(counts[row, column]), "mm", ink)
+    return np.asarray(picture)
+
+
+def label_scores(rows: list[dict]) -> np.ndarray:
+    """A bar for the average precision of each label, or of the weakest, from `Answers.by_class`."""
+    shown = sorted((row for row in rows if row["samples"]), key=lambda row: row["average_precision"] or 0)[
+        :MOST_CLASSES
+    ]
+    left, top, pitch = _TILE + 2 * _GAP, _LINE + 2 * _GAP, _LINE + 5
+    picture = Image.new("RGB", (left + _PLOT + 110, top + pitch * len(shown) + _GAP), "white")
+    _write(picture, left, _GAP, "Average precision, weakest first (and images with the label)", "la")
+    for index, row in enumerate(shown):
+        y, share = top + index * pitch, row["average_precision"] or 0
+        for length, colour in ((_PLOT, (235, 235, 235)), (_PLOT * share, tuple(_FULL))):
+            ImageDraw.Draw(picture).rectangle((left, y, left + length, y + _LINE), colour)
+        _write(picture, left - _GAP, y + _LINE / 2, _short(row["class"]), "rm")
+        _write(picture, left + _PLOT + _GAP, y + _LINE / 2, f"{share:.2f} ({row['samples']:,})", "lm")
+    return np.asarray(picture)
+
+
+def scatter(answers: Answers, names: list[str]) -> np.ndarray:
+    """Each of the first numbers against its prediction."""
+    left, top, names = 70, _LINE + 2 * _GAP, names[:_MOST_NUMBERS]
+    width = left + _PLOT + 2 * _GAP
+    picture = Image.new("RGB", (width * len(names), top + _PLOT + _LINE + 2 * _GAP), "white")
+    draw = ImageDraw.Draw(picture)
+    for at, name in enumerate(names):
+        points = np.column_stack([answers.labels[:, at], answers.scores[:, at]])[:: 1 + len(answers.labels) // 5000]
+        points, x = points[np.isfinite(points).all(axis=1)], at * width + left
+        low, high = (points.min(), points.max()) if len(points) else (0, 1)
+        draw.rectangle((x, top, x + _PLOT, top + _PLOT), outline="grey")
+        draw.line((x, top + _PLOT, x + _PLOT, top), "lightgrey")
+        for across, up in (points - low) / (high - low or 1) * _PLOT:
+            draw.circle((x + across, top + _PLOT - up), 2, tuple(_FULL))
+        _write(picture, x + _PLOT / 2, _GAP, _short(name), "ma")
+        for share, text in ((0, f"{low:.4g}"), (0.5, ""), (1, f"{high:.4g}")):
+            _write(picture, x + share * _PLOT, top + _PLOT + 5, text or "true", "lmr"[int(2 * share)] + "a")
+            _write(picture, x - 5, top + (1 - share) * _PLOT, text or "predicted", "rm")
     return np.asarray(picture)
 
 

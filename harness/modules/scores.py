@@ -22,6 +22,11 @@ def _parts(output: Any) -> list[Tensor]:
     return [part for part in parts if isinstance(part, Tensor)]
 
 
+def final_answers(scores: Tensor, task: str) -> Tensor:
+    """From logits, each class's or label's probability. Numbers stay as they are."""
+    return scores if task == "regression" else scores.sigmoid() if task == "multi_label" else scores.softmax(dim=1)
+
+
 def are_probabilities(scores: Tensor) -> bool:
     """Within the rounding of bf16."""
     return bool((scores >= 0).all() and ((scores.float().sum(dim=1) - 1).abs() < 0.02).all())

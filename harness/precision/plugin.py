@@ -121,7 +121,11 @@ class ModePrecision(Precision):
             )
 
     def convert_input(self, data: Any) -> Any:
-        return data if self.weights_dtype == torch.float32 else cast_floats(data, self.weights_dtype)
+        if self.weights_dtype == torch.float32:
+            return data
+        if getattr(self.trainer.lightning_module, "exact_targets", False) and isinstance(data, tuple | list):
+            return [*cast_floats(data[:1], self.weights_dtype), *data[1:]]
+        return cast_floats(data, self.weights_dtype)
 
     def forward_context(self) -> Any:
         return self._arithmetic.forward() if self._arithmetic else nullcontext()

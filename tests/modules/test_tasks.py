@@ -1,0 +1,129 @@
+"""Each task's loss and metrics, against torch's and scikit-learn's."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from harness import Classifier, Trainer
+from harness.errors import InputError
+from harness.modules.scorecard import Answers
+from tests.helpers import quiet_trainer
+
+reference = pytest.importorskip("sklearn.metrics")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:sklearn")
+
+
+def expected_metrics(task, labels, scores):
+    if task == "regression":
+        measures = {"mae": "mean_absolute_error", "rmse": "root_mean_squared_error", "r2": "r2_score"}
+        return {tag: getattr(reference, name)(labels, scores) for tag, name in measures.items()}
+    if task == "multi_label":
+        found = {
+            "map": reference.average_precision_score(labels, scores),
+            "auroc": reference.roc_auc_score(labels, scores),
+        }
+        return found | {"f1": reference.f1_score(labels, scores >= 0.5, average="macro")}
+    choices = scores.argmax(axis=1)
+    return {
+        "acc": reference.accuracy_score(labels, choices),
+        "balanced_acc": reference.balanced_accuracy_score(labels, choices),
+        "f1": reference.f1_score(labels, choices, average="macro"),
+        "auroc": np.mean([reference.roc_auc_score(labels == each, scores[:, each]) for each in np.unique(labels)]),
+    }
+
+
+def samples(task, count=49):
+    inputs = torch.randn(count, 4, generator=torch.Generator().manual_seed(0))
+    noisy = inputs + torch.randn(count, 4, generator=torch.Generator().manual_seed(1))
+    labels = {
+        "single_label": noisy[:, :3].argmax(dim=1),
+        "multi_label": (noisy > 0.5).long(),
+        "regression": noisy / 999,
+    }
+    return inputs, labels[task]
+
+
+def loader(*columns):
+    return DataLoader(TensorDataset(*columns), 8)
+
+
+@pytest.mark.parametrize("devices", [{}, {"devices": 2, "strategy": "ddp_fork"}], ids=["one", "two"])
+@pytest.mark.parametrize("task", ["single_label", "multi_label", "regression"])
+def test_metrics_agree_with_scikit_learn(task, devices):
+    inputs, labels = samples(task)
+    module = Classifier(nn.PReLU(init=1.0), 4, task=task, target_scale=[(0.0, 1e-3)] * 4)
+    (found,) = quiet_trainer(Trainer, **devices).test(module, loader(inputs, labels), verbose=False)
+    scores = {"single_label": inputs.softmax(dim=1), "multi_label": inputs.sigmoid(), "regression": inputs / 1000}[task]
+    expected = expected_metrics(task, labels.numpy(), scores.numpy()) | {"beats_constant": 1}
+    assert {tag: found[f"test/{tag}"] for tag in expected} == pytest.approx(expected, rel=1e-5)
+    torch.testing.assert_close(module.predict_step(inputs), scores)
+
+
+def trained_by_hand(inputs, labels, loss):
+    torch.manual_seed(0)
+    optimizer = torch.optim.SGD((layer := nn.Linear(4, 4)).parameters(), 0.01, 0.9)
+    for batch, targets in loader(inputs, labels):
+        optimizer.zero_grad()
+        loss(layer(batch), targets).backward()
+        optimizer.step()
+    return layer.state_dict()
+
+
+def trained(inputs, labels, precision="32", **options):
+    scale = None if precision == "32" else 64
+    torch.manual_seed(0)
+    module = Classifier(nn.Linear(4, 4), 4, **options)
+    (trainer := quiet_trainer(Trainer, max_epochs=1, precision=precision, loss_scale=scale)).fit(
+        module, loader(inputs, labels)
+    )
+    return module, trainer
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64, torch.bool])
+def test_multi_hot_targets_train_a_sigmoid_for_each_label_even_if_the_first_batch_is_one_hot(dtype):
+    def loss(logits, targets):
+        one_hot = (targets.sum(dim=1) == 1).all()
+        return (nn.functional.cross_entropy if one_hot else nn.BCEWithLogitsLoss())(logits, targets.float())
+
+    inputs, labels = samples("multi_label")
+    labels[:8] = torch.eye(4).repeat(2, 1)
+    module, trainer = trained(inputs, labels.to(dtype))
+    torch.testing.assert_close(module.state_dict(), trained_by_hand(inputs, labels, loss))
+    trainer.save_checkpoint("last.ckpt")
+    (scores, *_) = trainer.predict(Classifier(nn.Linear(4, 4), 4), loader(inputs), ckpt_path="last.ckpt")
+    torch.testing.assert_close(scores, module(inputs[:8]).sigmoid())
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("32", 1e-5), ("16-master", 2e-3), ("16-true", 4e-3)])
+def test_numbers_are_learnt_in_standard_units_and_never_rounded(precision, tolerance):
+    inputs, standard = samples("regression")[0], samples("regression")[1] * 999
+    module, _ = trained(inputs, 3e5 + 1e3 * standard, precision, task="regression", target_scale=[(3e5, 1e3)] * 4)
+    expected = trained_by_hand(inputs, standard, nn.functional.mse_loss)
+    torch.testing.assert_close(module.state_dict(), expected, atol=tolerance, rtol=0, check_dtype=False)
+
+
+def test_numbers_are_never_guessed():
+    for labels in (torch.rand(49), 5 * torch.rand(49, 4)):
+        with pytest.raises(InputError, match="task=regression"):
+            trained(samples("regression")[0], labels)
+
+
+def beats_constant(labels, choices):
+    return Answers("single_label", np.array(labels), np.array(choices), None, None).beats_constant()
+
+
+def test_only_a_gain_beyond_chance_beats_a_constant_answer():
+    labels = [0] * 80 + [1] * 20
+    assert not beats_constant(labels, [0] * 100) and not beats_constant(labels, [0] * 99 + [1])
+    assert beats_constant(labels, [0] * 55 + [1] * 45)  # less accurate, but it finds the rare class
+    assert beats_constant([0, 1], [0, 1]) and not beats_constant([0, 0], [0, 0])
+    random, lucky = np.random.default_rng(0), []
+    for _ in range(100):
+        marks, scores = (random.random((60, 3)) < 0.3).astype(float), random.random((60, 3))
+        lucky.append([beats_constant(*random.integers(0, 4, (2, 60)))])
+        lucky[-1] += [
+            Answers(task, marks, scores, None, scores).beats_constant() for task in ("multi_label", "regression")
+        ]
+    assert np.mean(lucky, axis=0).max() <= 0.08
