@@ -27,15 +27,21 @@ class Augmentation:
     mixup: float = 0.0
     cutmix: float = 0.0
     transform: Callable[..., Any] | None = None
+    balance: bool = False
+
+    @property
+    def mixes(self) -> bool:
+        return bool(self.mixup or self.cutmix)
 
     @property
     def needs_pipeline(self) -> bool:
         """Whether there is more to do than one `BatchMaker` can."""
-        return bool(self.random_crop or self.color_jitter or self.mixup or self.cutmix) or self.transform is not None
+        return bool(self.random_crop or self.color_jitter or self.mixes) or self.transform is not None
 
     def plan(self, split: Split, seed: tuple[int, int] | None) -> Tensor:
         """A row per sample: image, label, shift down, shift across, flip, and the cutout's top and left.
 
+        Where a sample has several labels or numbers, its row of them stands for the label.
         It depends on nothing but the seed (the run's, and the epoch), so it is the same on every device, in every
         precision and after a resume. Without a seed the samples come in order, unchanged.
         """
@@ -44,15 +50,28 @@ class Augmentation:
         plan[:, 0] = split.rows.numpy()
         if seed is not None:
             random = np.random.default_rng(seed)
-            plan[:, 0] = random.permutation(plan[:, 0])
+            plan[:, 0] = random.permutation(_balanced(split, random) if self.balance else plan[:, 0])
             if self.shift:
                 plan[:, 2:4] = random.integers(-self.shift, self.shift + 1, (count, 2))
             if self.flip:
                 plan[:, 4] = random.integers(0, 2, count)
             if self.cutout:
                 plan[:, 5:7] = random.integers(0, split.size, (count, 2)) - self.cutout // 2
-        plan[:, 1] = split.labels.numpy()[plan[:, 0]]
+        plan[:, 1] = split.labels.numpy()[plan[:, 0]] if split.labels.ndim == 1 else plan[:, 0]
         return torch.from_numpy(plan)
+
+
+def _balanced(split: Split, random: np.random.Generator) -> np.ndarray:
+    """As many rows as the split has, with every class equally often. Of several labels, the rarest is the class."""
+    rows = random.permutation(split.rows.numpy())
+    classes = split.labels.numpy()[rows]
+    if classes.ndim == 2:
+        classes = np.where(classes.any(axis=1), 1 + np.where(classes, classes.sum(axis=0), np.inf).argmin(axis=1), 0)
+    order = np.argsort(classes, kind="stable")
+    ends = np.cumsum(1 / np.bincount(classes)[classes[order]])
+    # Evenly spaced draws, so that no sample repeats before all of its class have had their turn.
+    drawn = np.searchsorted(ends, (np.arange(len(rows)) + random.random()) * ends[-1] / len(rows))
+    return rows[order[drawn.clip(max=len(rows) - 1)]]
 
 
 class BatchMaker:
@@ -67,11 +86,19 @@ class BatchMaker:
         self.has_kernel = device.type == "cuda" and has_kernels(device)
         # Write each batch over the last one of its size, where a graph reads it. Nobody may keep a batch.
         self.in_place = False
+        self.targets: Tensor | None = None  # each image's row of labels or numbers, on the device
         self._outputs: dict[int, tuple[Tensor, Tensor]] = {}
+        self._gathered: dict[int, Tensor] = {}
 
     def __call__(self, pixels: Tensor, plan: Tensor, first: int, count: int) -> tuple[Tensor, Tensor]:
         make = self.with_kernel if self.has_kernel else self.with_torch
-        return make(pixels, plan, first, count)
+        images, labels = make(pixels, plan, first, count)
+        if self.targets is None:
+            return images, labels
+        if self.in_place and count in self._gathered:
+            return images, torch.index_select(self.targets, 0, labels, out=self._gathered[count])
+        self._gathered[count] = self.targets.index_select(0, labels)
+        return images, self._gathered[count]
 
     def with_kernel(self, pixels: Tensor, plan: Tensor, first: int, count: int) -> tuple[Tensor, Tensor]:
         _, height, width, channels = pixels.shape

@@ -37,7 +37,8 @@ class Residence:
             return self._holds
         splits = dataset.splits.values()
         in_memory = all(isinstance(split.images, MemoryImages) for split in splits)
-        holds = in_memory or sum(split.nbytes for split in splits) <= self._limit(device)
+        read_once = "predict" in dataset.splits
+        holds = in_memory or (not read_once and sum(split.nbytes for split in splits) <= self._limit(device))
         self._holds = holds if device else None
         return holds
 

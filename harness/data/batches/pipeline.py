@@ -22,11 +22,11 @@ class Pipeline:
         self.maker, self.size, self.classes = maker, size, classes
         self.options = options = maker.augmentation
         self.transform = None if options.transform is None else Transform(options.transform)
-        self.mixes = bool(options.mixup or options.cutmix)
         self._unit_maker = None
         if options.color_jitter or self.transform:  # these take pixels in 0..1
             unit = torch.tensor([[1 / 255], [0.0]]).repeat(1, maker.affine.shape[1])
             self._unit_maker = BatchMaker(replace(options, cutout=0), unit, torch.float32, False, maker.affine.device)
+            self._unit_maker.targets = maker.targets
         self._outputs: dict[tuple, tuple[Tensor, Tensor]] = {}
 
     def crop(self, pixels: Tensor, rows: np.ndarray, sizes: np.ndarray, random: np.random.Generator) -> Tensor:
@@ -48,7 +48,7 @@ class Pipeline:
             normalised = torch.empty_like(images, dtype=maker.dtype, memory_format=maker.layout)
             images = torch.addcmul(offset, images, 255 * factor, out=normalised)
             cut_out(images.permute(0, 2, 3, 1), plan[first : first + count], options.cutout)
-        if self.mixes:
+        if options.mixes:
             images, labels = Mix.draw(options.mixup, options.cutmix, self.size, random)(images, labels, self.classes)
         return self._in_place(images, labels) if maker.in_place else (images, labels)
 
