@@ -15,13 +15,28 @@ def described_data(described: dict[str, Any]) -> dict[str, Any]:
     return {"task": "single_label", "interpolation": "bilinear"} | described
 
 
-def held_out_by_position(described: dict[str, Any]) -> bool:
-    """0.1.0 drew a folder's hold-out by the files' order, and listed no images."""
-    return described["val_held_out"] and "fingerprint" not in described
+def predates_stratification(described: dict[str, Any]) -> bool:
+    """0.1.0 and 0.2.0 drew their hold-outs in other ways, and left no copies out of training."""
+    return "left_out" not in described
 
 
-def redraw_by_position(history: Any, paths: list[str], labels: Any, share: Callable[..., Any]) -> Any:
-    """Marks the hold-out of a 0.1.0 run, given its `History`. Files that are newer than the checkpoint train."""
+def redraw_hold_out(history: Any, paths: list[str], labels: Any, lots: Any, share: Callable[..., Any]) -> Any:
+    """Marks the hold-out of such a run, given the `History` of a checkpoint that lists no images."""
+    import numpy as np
+
+    if not history.described["val_held_out"]:
+        return np.zeros(len(paths), dtype=bool)
+    if "fingerprint" not in history.described:
+        return _redraw_by_position(history, paths, labels, share)
+    # 0.2.0 held out each image by its own lot, but for one of each class, and at least one in all.
+    by_lot = np.argsort(lots, kind="stable")[::-1]
+    free = ~np.isin(lots, lots[by_lot[np.unique(labels[by_lot], return_index=True)[1]]])
+    held = free & (lots / 2.0**64 < history.options["val_fraction"])
+    return held if held.any() else free & (lots == lots[free].min(initial=lots.max()))
+
+
+def _redraw_by_position(history: Any, paths: list[str], labels: Any, share: Callable[..., Any]) -> Any:
+    """0.1.0 went by the files' order. Files that are newer than the checkpoint train."""
     import numpy as np
 
     count = sum(history.described["samples"][name] for name in ("train", "val"))

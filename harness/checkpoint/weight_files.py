@@ -26,11 +26,12 @@ _DEEPEST_PREFIX, _NAMED = 3, 8
 
 @dataclass(frozen=True)
 class WeightFile:
-    """`data` describes the images of the harness's run that wrote it."""
+    """`data` describes the images of the harness's run that wrote it, and `members` lists them."""
 
     path: Path
     tensors: dict[str, Tensor]
     data: dict[str, Any] | None = None
+    members: Any = None
 
 
 class _Unread:
@@ -60,7 +61,9 @@ def read_weights(path: Path) -> WeightFile:
     tensors = next(filter(None, map(_tensors, parts)), None)
     require(tensors, f"--init_from finds no weights in {path}. Give a saved state_dict, not a pickled module.")
     stored = content.get("harness")
-    return WeightFile(path, tensors or {}, stored.get("data") if isinstance(stored, dict) else None)
+    return WeightFile(
+        path, tensors or {}, stored.get("data") if isinstance(stored, dict) else None, content.get("ImageData")
+    )
 
 
 def _unpickled(path: Path) -> Any:

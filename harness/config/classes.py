@@ -15,7 +15,9 @@ from lightning.pytorch import LightningDataModule
 from torch import nn
 
 from harness.config.imports import before_import
+from harness.data.cache.reading import EXTENSIONS
 from harness.data.module import ImageData
+from harness.data.sources.sheet import SUFFIXES
 from harness.errors import InputError, require, unknown
 from harness.models.catalogue import find_network, is_catalogued
 from harness.modules.classifier import Classifier
@@ -63,7 +65,7 @@ def find_data(name: Any) -> NamedClass:
     """`name` may also be a DataModule's class, an instance, or a function that returns one."""
     if not isinstance(name, str):
         return _from_python(name, LightningDataModule, "data")
-    require(name, "--data is empty. Give synthetic, cifar10, a folder, or a DataModule.")
+    require(name, "--data is empty. Give synthetic, cifar10, a folder, a table, or a DataModule.")
     folder = Path(name).expanduser()
     if name.lower() in NAMED_DATA:
         if folder.is_dir():
@@ -71,9 +73,11 @@ def find_data(name: Any) -> NamedClass:
         return NamedClass(name.lower(), ImageData, built_in=True)
     if folder.is_dir():
         return NamedClass(str(folder.resolve()), ImageData, built_in=True)
-    require(
-        not folder.is_file() or folder.suffix == ".py", f"{name} is a file. Give a folder of images; unpack it first."
-    )
+    if folder.is_file() and folder.suffix != ".py":
+        advice = "Give a folder of images, unpacked, or a table saved as .csv."
+        require(folder.suffix.lower() in (*SUFFIXES, *EXTENSIONS), f"{name} is a file. {advice}")
+        return NamedClass(str(folder.parent.resolve() / folder.name), ImageData, built_in=True)
+    require(folder.suffix.lower() not in (*SUFFIXES, *EXTENSIONS), f"There is no file {name}.")
     if ".py:" in name or name.endswith(".py") or (_names_class(name) and len(folder.parts) == 1):
         return _find_class(name, LightningDataModule, "a LightningDataModule")
     require(len(folder.parts) == 1, f"There is no folder {name}.")

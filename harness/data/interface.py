@@ -1,13 +1,14 @@
 """What a run asks of its data, and what any data can tell it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from harness.data.samples import Split
+from harness.data.samples import Split, Task
 from harness.data.sources.holdout import History
 
 
@@ -26,7 +27,10 @@ class DataRequest:
     mean: tuple[float, ...] = (0.5,)
     std: tuple[float, ...] = (0.25,)
     interpolation: str = "bilinear"  # the name of one of Pillow's
+    task: Task | None = None  # a trained model's
+    target_scale: list[tuple[float, float]] | None = None  # a trained model's, for regression
     history: History | None = None
+    seen: Sequence[int] | np.ndarray = ()  # the identities of the images that the initial weights trained on
     transform: Callable[..., Any] | None = None  # what the `transform` option names
 
 
@@ -63,6 +67,10 @@ class DataInfo:
     def augmented_sample(self) -> tuple[Tensor, Tensor] | None:
         """The start of the first training batch: uint8 (count, height, width, channels), and its labels."""
         return None
+
+    def left_out(self) -> list[tuple[str, str, str, str]]:
+        """The images that do not train, because an evaluated one shares their picture or group."""
+        return []
 
     def drop_short_batches(self) -> None:
         """For timing, where every step should do the same work."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 import torch
@@ -52,7 +52,8 @@ class Split:
     """Some rows of a set of images.
 
     Attributes:
-        labels: Of the whole set, as are `paths`.
+        labels: Of the whole set, as are `paths` and `names`: a class or UNLABELLED each, or a row of floats or NaNs.
+        names: What a table calls the images.
         size: Of the images that the model gets.
         numbers: What `images` calls each image of the set.
     """
@@ -63,6 +64,7 @@ class Split:
     images: Images
     numbers: np.ndarray
     paths: list[str] = field(default_factory=list)
+    names: list[str] = field(default_factory=list)
 
     @classmethod
     def whole(cls, pixels: Tensor, labels: Tensor) -> "Split":
@@ -71,6 +73,22 @@ class Split:
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    def name(self, row: int) -> str | int:
+        return next((names[row] for names in (self.names, self.paths) if names), row)
+
+    def is_labelled(self, row: int) -> bool:
+        label = self.labels[row]
+        return bool(not label.isnan().any() if label.ndim else label != UNLABELLED)
+
+    def label_cells(self, row: int, classes: list[str], task: str) -> list[Any]:
+        """The label as a table would hold it: one cell, or one for each number."""
+        if not self.is_labelled(row):
+            return [""] * (len(classes) if task == "regression" else 1)
+        label = self.labels[row].numpy()
+        if task == "regression":
+            return [float(str(number)) for number in label]  # with the digits that were given
+        return [listed_labels(label, classes) if task == "multi_label" else classes[label]]
 
     @property
     def nbytes(self) -> int:
@@ -93,14 +111,19 @@ class Split:
             sizes.append(block_sizes)
         return pixels, np.concatenate(sizes)
 
-    def hold_out(self, fraction: float, seed: int) -> tuple["Split", "Split"]:
-        """The rest, and a seeded share of each class. For sets that never change."""
-        held = torch.from_numpy(share_by_position(self.labels[self.rows].numpy(), fraction, seed))
-        return replace(self, rows=self.rows[~held]), replace(self, rows=self.rows[held])
+    def parted(self, held: np.ndarray) -> tuple["Split", "Split"]:
+        """The rest, and the marked rows."""
+        marks = torch.from_numpy(held)
+        return replace(self, rows=self.rows[~marks]), replace(self, rows=self.rows[marks])
+
+
+def listed_labels(marks: Any, classes: list[str]) -> str:
+    between = ";" if any(" " in name for name in classes) else " "
+    return between.join(name for name, mark in zip(classes, marks, strict=False) if mark)
 
 
 def share_by_position(labels: np.ndarray, fraction: float, seed: int) -> np.ndarray:
-    """Marks a seeded share of each class, but never all of it."""
+    """Marks a seeded share of each class, but never all of it. For sets that never change."""
     order = np.random.default_rng(seed).permutation(len(labels))
     order = order[np.argsort(labels[order], kind="stable")]
     counts = np.bincount(labels)
@@ -115,8 +138,11 @@ def share_by_position(labels: np.ndarray, fraction: float, seed: int) -> np.ndar
 class Dataset:
     """
     Attributes:
+        classes: The names of the classes, the labels or the numbers.
         splits: Some of train, val and test; or predict alone.
-        identities: Of a folder's `train` and `val` images, in order, and of those `once` trained on that have gone.
+        identities: Of the `train`, `val` and `left_out` images, in order, and of those `once` trained on and now gone.
+        left_out: Each image that does not train, what it shares with an evaluated one, and that one's split and name.
+        columns: The options by which a table was read.
     """
 
     classes: list[str]
@@ -125,17 +151,17 @@ class Dataset:
     val_held_out: bool = False
     skipped_files: int = 0
     identities: dict[str, np.ndarray] = field(default_factory=dict)
-
-    @property
-    def predicted(self) -> Split:
-        return next(self.splits[name] for name in ("predict", "test", "val", "train") if name in self.splits)
+    task: Task = "single_label"
+    left_out: list[tuple[str, str, str, str]] = field(default_factory=list)
+    columns: dict[str, Any] = field(default_factory=dict)
 
     def overview(self) -> str:
+        kind = {"single_label": "classes", "multi_label": "labels", "regression": "number(s) to predict"}[self.task]
         names = ", ".join(self.classes[:10]) + ", ..." * (len(self.classes) > 10)
         counts = [
             f"{len(split):,} {name.replace('predict', 'to predict')}"
             + " (held out)" * (name == "val" and self.val_held_out)
             for name, split in self.splits.items()
         ]
-        height, width = self.predicted.size
-        return f"{len(self.classes):,} classes ({names}); {', '.join(counts)}; {height}×{width}"
+        height, width = next(iter(self.splits.values())).size
+        return f"{len(self.classes):,} {kind} ({names}); {', '.join(counts)}; {height}×{width}"

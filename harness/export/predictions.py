@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from harness.data.interface import data_info
-from harness.data.sources.listing import UNLABELLED
+from harness.data.samples import UNLABELLED
 from harness.files import replacing, write_csv
 from harness.modules.classifier import Classifier
 from harness.modules.scores import are_probabilities, find_scores

@@ -9,6 +9,7 @@ from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 
+from harness.checkpoint.migrations import described_data
 from harness.config.classes import find_callable
 from harness.config.parser import Config
 from harness.data.interface import DataRequest, data_info
@@ -16,6 +17,7 @@ from harness.data.module import ImageData
 from harness.errors import InputError, require, users_frames
 from harness.models.catalogue import Network, find_network
 from harness.modules.classifier import Classifier
+from harness.notices import notice
 from harness.run.history import TRAINING, check_against_run, trained_needs
 from harness.run.resume import Origin
 
@@ -28,7 +30,7 @@ def build_data(
         return choice.build(**arguments["data"]) if choice else None
     if config.model_choice.built_in:
         needs = _networks_needs(find_network(config.model_choice.name, arguments["model"]["pretrained"]), needs)
-    classes, least = arguments["model"].get("num_classes"), 2 if config.model_choice.built_in else 0
+    classes, least = arguments["model"].get("num_classes"), 1 if config.model_choice.built_in else 0
     require(
         not isinstance(classes, int) or classes >= least,
         f"model.num_classes is the number of classes, so it cannot be {classes}.",
@@ -69,7 +71,8 @@ def build_module(
     """`origin` tells whether a checkpoint is about to replace the weights."""
     choice, described = config.model_choice, data_info(data).describe()
     if choice.built_in:
-        settled: dict[str, Any] = {"num_classes": arguments["num_classes"] or _count_classes(data)}
+        settled = _task_of(described, arguments)
+        settled["num_classes"] = arguments["num_classes"] or _count_classes(data)
         settled |= {"input_size": tuple(described["image_shape"][1:])} if described else {}
         settled |= {"pretrained": False} if origin and origin.checkpoint else {}
         module = Classifier(choice.name, **arguments | settled)
@@ -78,14 +81,44 @@ def build_module(
         built = choice.build(**own, **({"num_classes": _count_classes(data)} if config.fills_num_classes else {}))
         if not config.wraps_network:
             data_info(data).predicts_pairs = _predicts_from_pairs(built)
+            _mention_labels(data, config)
             return built
         recipe = {name: value for name, value in arguments.items() if name not in own}
-        module = Classifier(built, num_classes=getattr(data, "num_classes", None), **recipe)
+        module = Classifier(
+            built,
+            num_classes=len(described["classes"]) if described else getattr(data, "num_classes", None),
+            **recipe | _task_of(described, recipe),
+        )
     module.manual = module.manual or config.mode.masters
     module.automatic_optimization = not module.manual
     if described:
         _check_fit(module.network, choice.name, described["image_shape"], len(described["classes"]))
     return module
+
+
+def _task_of(described: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    if not described:
+        return {}
+    task = described_data(described)["task"]
+    require(given.get("task") in (None, task), f"The data's task is {task}. Set --data.task, not --model.task.")
+    return {"task": task, "target_scale": given.get("target_scale") or described.get("target_scale")}
+
+
+def _mention_labels(data: LightningDataModule | None, config: Config) -> None:
+    """What a user's own module may not expect of ours."""
+    if not isinstance(data, ImageData):
+        return
+    if data.dataset.task == "regression" and config.mode.half and config.mode.weights != "float32":
+        notice(
+            f"In {config.mode.name}, Lightning rounds your module's targets as it does the images. To keep them exact, "
+            "use a mixed or master mode, or give the network alone as --model."
+        )
+    if data.dataset.task == "single_label" and data.augmentation.mixes:
+        notice(
+            "With --data.mixup or --data.cutmix, training labels are probabilities of shape [batch, classes]. "
+            "cross_entropy takes them, but torchmetrics' Accuracy and its kin then report 0 or nonsense. "
+            "In training_step, give those labels.argmax(dim=1)."
+        )
 
 
 def _predicts_from_pairs(module: LightningModule) -> bool:
@@ -95,6 +128,8 @@ def _predicts_from_pairs(module: LightningModule) -> bool:
 
 def _count_classes(data: LightningDataModule | None) -> int:
     assert data is not None
+    if classes := data_info(data).describe().get("classes"):
+        return len(classes)
     if getattr(data, "num_classes", None) is None:
         data.prepare_data()
         data.setup("fit")
@@ -138,6 +173,9 @@ def check_splits(config: Config, data: LightningDataModule | None, trainer: Trai
             "training images. Lower --batch_size.",
         )
     if config.command == "validate":
-        require("val" in counts, f"{source} has no validation set. Add val/, or set --data.val_fraction.")
+        require("val" in counts, f"{source} has no validation set. Add val/ or val rows, or set --data.val_fraction.")
     if config.command == "test" or config.settings.test_after_fit:
-        require(info.has_labelled("test"), f"{source} has no test set. Add test/, with a folder per class.")
+        require(
+            info.has_labelled("test"),
+            f"{source} has no test set. Add test/, with a folder per class, or labelled test rows.",
+        )

@@ -143,6 +143,8 @@ def _still_applying(stored: Options, command: str, given: Options) -> Options:
         stored = without(stored, _TRAINING_ONLY)
         if last(given, "data") not in (None, "synthetic"):
             stored = without(stored, ["data.samples"])
+        if (data := last(given, "data")) and Path(str(data)).name != Path(str(last(stored, "data"))).name:
+            stored = without(stored, ["data.image_folder"])  # another table's 1.jpg may be another picture
     if (precision := single(given, "precision")) and find_mode(precision).name != last(stored, "precision"):
         stored = without(stored, ["loss_scale"])
     return stored

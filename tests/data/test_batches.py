@@ -9,7 +9,7 @@ from torch.utils.data import DistributedSampler
 
 from harness.data.batches.augment import Augmentation, BatchMaker
 from harness.data.batches.loader import ImageLoader
-from harness.data.samples import Split
+from harness.data.samples import Split, share_by_position
 
 MEAN, STD = np.array([0.4, 0.5, 0.6]), np.array([0.2, 0.25, 0.3])
 
@@ -80,7 +80,31 @@ def test_padded_ranks_get_what_a_distributed_sampler_gives():
 
 def test_hold_out_is_seeded_and_takes_from_every_class():
     data = Split.whole(torch.zeros(101, 1, 1, 3, dtype=torch.uint8), torch.tensor([0] * 80 + [1] * 20 + [2]))
-    rest, held = data.hold_out(0.1, seed=0)
+    rest, held = data.parted(marks := share_by_position(data.labels.numpy(), 0.1, seed=0))
     assert torch.bincount(data.labels[held.rows]).tolist() == [8, 2]
     assert sorted([*rest.rows.tolist(), *held.rows.tolist()]) == list(range(101))
-    assert held.rows.tolist() == data.hold_out(0.1, 0)[1].rows.tolist() != data.hold_out(0.1, 1)[1].rows.tolist()
+    assert [np.array_equal(marks, share_by_position(data.labels.numpy(), 0.1, seed)) for seed in (0, 1)] == [
+        True,
+        False,
+    ]
+
+
+@pytest.mark.parametrize("several", [False, True])
+def test_balance_draws_the_classes_equally_often_and_repeats_as_little_as_it_can(several):
+    classes = torch.tensor([0] * 80 + [1] * 8 + [2] * 2)
+    labels = torch.tensor([[0.0, 0], [1, 0], [1, 1]])[classes] if several else classes
+    rows = Augmentation(balance=True).plan(Split.whole(torch.zeros(90, 1, 1, 3), labels), (0, 0))[:, 0]
+    assert torch.bincount(classes[rows]).tolist() == [30, 30, 30]
+    assert [len(rows[classes[rows] == each].unique()) for each in range(3)] == [30, 8, 2]
+
+
+def test_rows_of_targets_follow_their_images_into_fixed_memory(device):
+    data = split(12)
+    data = Split.whole(data.pixels, data.pixels[:, 0, 0].float())
+    make = maker(Augmentation(), device)
+    make.targets, make.in_place, places = data.labels.to(device), True, set()
+    for pixels in (data.pixels.to(device), None):
+        for images, targets in ImageLoader(data, pixels, make, 4, position=lambda: (0, 0)):
+            np.testing.assert_allclose((images[:, :, 0, 0].cpu().numpy() * STD + MEAN) * 255, targets.cpu(), atol=1e-3)
+            places.add(targets.data_ptr())
+    assert len(places) == 1

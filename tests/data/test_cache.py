@@ -11,10 +11,11 @@ import pytest
 from PIL import Image
 
 from harness import notices
-from harness.data.cache import decoding, images
+from harness.data.cache import decoding
+from harness.data.cache.frame import Frame
 from harness.data.interface import DataRequest
 from harness.data.module import ImageData
-from harness.data.sources import folder as collection
+from harness.data.sources import collection
 from harness.errors import InputError
 from tests.helpers import write_images
 
@@ -24,8 +25,8 @@ ROW_BYTES = 7 * 7 * 3  # not a whole number of the checksum's words
 @pytest.fixture
 def decoded(monkeypatch):
     """The names of the files that were decoded since it was last cleared."""
-    names, fill = [], images.Frame.fill
-    monkeypatch.setattr(images.Frame, "fill", lambda *given: names.append(Path(given[2]).name) or fill(*given))
+    names, read = [], Frame.read
+    monkeypatch.setattr(Frame, "read", lambda frame, path: names.append(Path(path).name) or read(frame, path))
     return names
 
 

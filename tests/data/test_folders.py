@@ -14,73 +14,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from PIL import Image
 from torchvision.datasets import CIFAR10
 
-from harness.data.cache import images
-from harness.data.cache.frame import Frame
 from harness.data.module import ImageData
 from harness.errors import InputError
 from tests.helpers import SUBJECTS, flat, run, weights, write_images
 
-GREY = np.arange(48, dtype=np.uint8).reshape(6, 8) * 5
-RGB = np.stack([GREY] * 3, axis=-1)
-
 
 def load(root, **options):
     return ImageData(str(root), **{"num_workers": 0, "val_fraction": 0, **options}).dataset
-
-
-def read_image(path, size=(6, 8)):
-    Frame(size).fill(pixels := np.empty((*size, 3), np.uint8), path)
-    return pixels
-
-
-def turned():
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    return Image.fromarray(RGB).rotate(90, expand=True), {"exif": exif}
-
-
-@pytest.mark.parametrize(
-    ("name", "image", "options"),
-    [
-        *((f"{mode}.png", Image.fromarray(GREY).convert(mode), {}) for mode in ("L", "LA", "P", "RGBA")),
-        ("cmyk.tif", Image.fromarray(RGB).convert("CMYK"), {}),
-        ("deep.png", Image.fromarray(GREY.astype(np.uint16) * 257), {}),
-        ("deep.tif", Image.fromarray(GREY.astype(np.uint16) * 257), {}),
-        ("turned.png", *turned()),
-        ("really a png.jpg", Image.fromarray(RGB), {"format": "PNG"}),
-    ],
-)
-def test_pixel_formats_give_the_same_picture(name, image, options):
-    image.save(name, **options)
-    np.testing.assert_array_equal(read_image(name, (6, 8)), RGB)
-
-
-def test_transparency_is_white_and_other_sizes_are_scaled_and_cropped():
-    Image.new("RGBA", (4, 4), (9, 9, 9, 0)).save("clear.png")
-    assert read_image("clear.png", (4, 4)).min() == 255
-    wide = Image.new("RGB", (48, 16), "red")
-    wide.paste("blue", (12, 0, 36, 16))
-    wide.save("wide.png")
-    np.testing.assert_array_equal(read_image("wide.png", (8, 8)), np.broadcast_to([0, 0, 255], (8, 8, 3)))
-
-
-def test_ambiguous_and_oversized_images_are_refused(monkeypatch):
-    Image.fromarray(GREY.astype(np.float32)).save("float.tif")
-    with pytest.raises(InputError, match=r"float\.tif.*8 or 16 bits"):
-        read_image("float.tif")
-    monkeypatch.setattr(images, "MAX_PIXELS", 47)
-    with pytest.raises(InputError, match="over the limit"):
-        read_image("float.tif")
-
-
-def test_a_format_that_this_pillow_lacks_is_not_called_damaged(monkeypatch):
-    Path("new.avif").write_bytes(b"unknown")
-    monkeypatch.setattr(Image, "registered_extensions", lambda: {".png": "PNG"})
-    with pytest.raises(InputError, match=r"no reader for \.avif files.*install -U pillow"):
-        read_image("new.avif")
 
 
 def test_a_pipe_or_a_dangling_link_is_an_unreadable_image():
@@ -127,7 +69,7 @@ def test_the_checkpoints_class_map_labels_another_folder():
 
 def test_validation_never_comes_from_the_test_set():
     write_images("pets/train", count=10)
-    write_images("pets/test", count=3)
+    write_images("pets/test", count=3, seed=1)
     splits = load("pets", val_fraction=0.1).splits
     assert (len(splits["train"]) + len(splits["val"]), len(splits["test"])) == (20, 6)
     assert all("train" in splits["val"].paths[row] for row in splits["val"].rows)

@@ -14,7 +14,7 @@ from torchvision.transforms.v2 import functional as reference
 from harness.data import module
 from harness.data.batches.crop import crop_table, crop_with_kernel, crop_with_torch, draw_boxes
 from harness.data.batches.transforms import Mix, blend_weights, draw_jitter, jitter
-from harness.data.cache.images import Frame
+from harness.data.cache.frame import Frame
 from harness.data.interface import DataRequest
 from harness.data.module import ImageData
 from harness.errors import InputError
@@ -33,7 +33,7 @@ def test_crops_match_torchvision(device):
     for room, size in zip(pixels, [(40, 40), (20, 77), (61, 25), (3, 5)], strict=True):
         originals.append(Image.fromarray(generator.integers(0, 256, (*size, 3), np.uint8)))
         originals[-1].save("image.png")
-        assert frame.fill(room, "image.png")[1] == size
+        assert frame.fill(room, frame.read("image.png"))[1] == size
     rows = np.arange(12) % 4
     sizes = np.array([originals[row].size[::-1] for row in rows])
     boxes = draw_boxes(sizes, 0.05, generator)
@@ -51,7 +51,7 @@ def test_fine_stripes_shrink_to_grey(device):
     Image.fromarray(stripes[0]).save("stripes.png")
     frame = Frame((16, 16)).for_cropping()
     room = np.empty((1, *frame.shape), np.uint8)
-    assert frame.fill(room[0], "stripes.png")[1] == (19, 27)
+    assert frame.fill(room[0], frame.read("stripes.png"))[1] == (19, 27)
     for crop in croppers(device):
         for pixels, size in ((stripes, (300, 400)), (room, (19, 27))):
             table = crop_table(np.array([0]), np.array([size]), np.array([(0, 0, 19, size[1] // 4)]))
@@ -160,7 +160,7 @@ def test_a_large_sideways_photograph_is_kept_upright_and_whole():
     exif[0x0112] = 6  # the camera was turned
     scene.save("photograph.jpg", quality=95, exif=exif)
     room = np.empty((frame := Frame((40, 40), whole=True)).shape, np.uint8)
-    assert frame.fill(room, "photograph.jpg")[1] == (46, 34)
+    assert frame.fill(room, frame.read("photograph.jpg"))[1] == (46, 34)
     expected = scene.transpose(Image.Transpose.ROTATE_270).resize((34, 46), Image.Resampling.BILINEAR)
     assert np.abs(room.reshape(-1)[: 46 * 34 * 3].reshape(46, 34, 3).astype(int) - expected).mean() < 2
 

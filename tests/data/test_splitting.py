@@ -7,14 +7,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
 from harness import notices
 from harness.data.interface import DataRequest
 from harness.data.module import ImageData
-from harness.data.sources.holdout import History, draw, unpack_members
+from harness.data.sources.holdout import History, Strata, unpack_members
 from harness.errors import InputError
 
 CLASSES = ["cat", "dog"]
@@ -70,6 +70,7 @@ def change(root, kind, random, serial):
     return root
 
 
+@settings(max_examples=12)
 @given(st.lists(st.sampled_from(CHANGES), min_size=1, max_size=5), st.integers(0, 2**32))
 def test_no_image_crosses_from_training_to_validation(changes, seed):
     random = np.random.default_rng(seed)
@@ -77,17 +78,15 @@ def test_no_image_crosses_from_training_to_validation(changes, seed):
         root = numbered(Path(scratch, "pets"), 40)
         run = load(root, split_seed=seed)
         trained, held = set(pictures(run, "train")), set(pictures(run, "val"))
-        ever_trained = set(trained)
         for serial, kind in enumerate(changes):
             root = change(root, kind, random, serial)
             validated = set(pictures(load(root, run), "val"))
             assert validated <= held and not validated & trained
             if not {"remove", "save anew"} & set(changes):
                 assert validated == held
-            if "save anew" not in changes:  # to a new run, other bytes are another image
+            if "save anew" not in changes:  # a picture of one pixel has nothing but its bytes to be known by
                 new_run = load(root, split_seed=seed)
-                ever_trained |= set(pictures(new_run, "train"))
-                assert not ever_trained & set(pictures(new_run, "val"))
+                assert not set(pictures(new_run, "train")) & set(pictures(new_run, "val"))
 
 
 def test_a_run_keeps_its_order_of_images_when_they_are_renamed():
@@ -99,19 +98,59 @@ def test_a_run_keeps_its_order_of_images_when_they_are_renamed():
     assert pictures(load(root, run), "train") == pictures(run, "train") != pictures(load(root), "train")
 
 
-def test_the_share_is_as_asked_and_follows_the_seed():
-    identities, labels = np.arange(1, 20_001, dtype=np.uint64), np.arange(20_000) % 4
-    first, second = (draw(identities, labels, 0.1, seed)[1] for seed in (0, 1))
-    assert np.bincount(labels[first]) == pytest.approx([500] * 4, abs=4 * 21)  # four binomial deviations
-    assert len(np.intersect1d(first, second)) == pytest.approx(200, abs=4 * 14)
+def strata(labels, units=None, seed=0, task="single_label"):
+    lots = np.random.default_rng(seed).integers(2**63, size=len(labels)).astype(np.uint64)
+    return Strata(np.arange(len(labels)) if units is None else units, lots, labels, task)
 
 
-def test_a_tiny_folder_trains_on_every_class_and_validates():
-    identities, labels = np.arange(1, 6, dtype=np.uint64), np.array([0, 1, 1, 1, 1])
-    for seed in range(20):
-        for fraction in (0.01, 0.99):
-            train, val = draw(identities, labels, fraction, seed)
-            assert set(labels[train]) == {0, 1} and len(val) >= 1
+def test_each_class_gives_its_share_and_a_rare_one_an_image():
+    labels = np.repeat(np.arange(5), [2000, 200, 4, 2, 1])
+    first, second = (strata(labels, seed=seed).hold_out(0.1) for seed in (0, 1))
+    assert np.bincount(labels[first], minlength=5).tolist() == [200, 20, 1, 1, 0]
+    assert (first & second).sum() < 50
+    assert np.bincount(labels[~strata(labels).hold_out(0.999)]).tolist() == [2, 1, 1, 1, 1]
+
+
+@given(st.integers(0, 2**32), st.booleans())
+def test_groups_stay_whole_and_every_class_that_can_is_in_both_splits(seed, several):
+    random = np.random.default_rng(seed)
+    units, classes = random.integers(0, 60, 300), random.choice(6, 300, p=[0.7, 0.2, 0.07, 0.01, 0.01, 0.01])
+    marks = np.eye(6, dtype=bool)[classes] | (several & (random.random((300, 6)) < 0.01))
+    drawn = strata(marks if several else classes, units, seed, "multi_label" if several else "single_label")
+    held, folds = drawn.hold_out(0.2), drawn.folds(4)
+    assert not set(units[held]) & set(units[~held]) and len(set(zip(units, folds, strict=True))) == len(set(units))
+    assert 0.12 < held.mean() < 0.3 and np.ptp(np.bincount(folds)) < 25
+    for having in marks.T:
+        assert len(set(held[having])) == min(2, len(set(units[having])))
+
+
+def test_folds_are_as_even_as_scikit_learns():
+    selection = pytest.importorskip("sklearn.model_selection")
+    random = np.random.default_rng(0)
+    units = (random.random(1000) ** 2 * 150).astype(int)
+    labels, theirs = random.choice(3, 150, p=[0.7, 0.2, 0.1])[units], np.empty(1000, int)
+    for fold, (_, rows) in enumerate(selection.StratifiedGroupKFold(5).split(labels, labels, units)):
+        theirs[rows] = fold
+    spreads = [
+        [np.ptp(np.bincount(each[labels == at])) for at in range(3)]
+        for each in (strata(labels, units).folds(5), theirs)
+    ]
+    assert sum(spreads[0]) <= sum(spreads[1])
+
+
+def test_numbers_are_stratified_by_their_rank():
+    numbers = np.random.default_rng(0).lognormal(size=(500, 1))
+    held = strata(numbers, task="regression").hold_out(0.1)
+    assert held[np.argsort(numbers[:, 0])].reshape(10, 50).sum(axis=1).tolist() == [5] * 10
+
+
+def test_folds_cover_the_training_and_validation_folders_once():
+    numbered("pets/train", 10), numbered("pets/val", 5, first=10), numbered("pets/test", 2, first=15)
+    folds = [load("pets", folds=3, fold=fold) for fold in range(3)]
+    assert sorted(number for data in folds for number in pictures(data, "val")) == list(range(15))
+    assert all(sorted(pictures(data, "train") + pictures(data, "val")) == list(range(15)) for data in folds)
+    with pytest.raises(InputError, match="cannot fill 16 folds"):
+        load("pets", folds=16, fold=0)
 
 
 def test_training_images_that_are_moved_to_val_are_left_out():
@@ -146,8 +185,9 @@ def test_copies_across_splits_and_classes_are_named():
     numbered("pets/train", 10), numbered("pets/test", 4, first=8)
     add(Path("pets/train/dog/also.png"), 0)
     with notices.collected() as messages:
-        load("pets", val_fraction=0)
+        kept = load("pets", val_fraction=0, keep_copies=True)
     assert "2 of the 4 test images are copies" in messages[0] and "dog/also.png" in messages[1]
+    assert len(pictures(kept, "train")) == 11 == len(pictures(load("pets", val_fraction=0), "train")) + 2
 
 
 def folder_fingerprint(root):

@@ -1,22 +1,63 @@
 """Finding the images in a folder, and their classes."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 from unicodedata import normalize
 
+import numpy as np
+
+from harness.data.samples import UNLABELLED, Task
 from harness.data.sources.layout import find_splits, question_classes
-from harness.data.sources.walking import Walk, loose_images, subfolders
+from harness.data.sources.walking import Walk, subfolders
 from harness.errors import InputError, require
 from harness.notices import notice
-
-UNLABELLED = -1
 
 
 @dataclass(frozen=True)
 class Listing:
     paths: list[str]
     labels: list[int]
+
+
+@dataclass(frozen=True)
+class Files:
+    """All the images of a folder or a table.
+
+    Attributes:
+        rows: Each split's images, by their numbers here.
+        labels: As `Split.labels`.
+        names: What the table calls the images.
+        groups: Each image's value in the table's group column.
+        columns: The options by which the table was read.
+    """
+
+    classes: list[str]
+    rows: dict[str, np.ndarray]
+    paths: list[str]
+    labels: np.ndarray
+    task: Task = "single_label"
+    names: list[str] = field(default_factory=list)
+    groups: list[str] = field(default_factory=list)
+    columns: dict[str, Any] = field(default_factory=dict)
+
+
+def folder_files(root: Path, classes: list[str] | None, sole_split: str, task: Task | None) -> Files:
+    if sole_split == "predict":
+        classes = classes or list_folder(root, None, "train")[0]
+        listings = {"predict": list_everything(root, classes if task in (None, "single_label") else [])}
+    else:
+        require(root.is_dir(), f"{root} is a single file. Give a folder of images, or a .csv table of their labels.")
+        require(task in (None, "single_label"), f"A folder gives each image one class. For {task}, give a .csv table.")
+        classes, listings = list_folder(root, classes, sole_split)
+    paths: list[str] = []
+    rows = {}
+    for name, listing in listings.items():
+        rows[name] = len(paths) + np.arange(len(listing.paths))
+        paths += listing.paths
+    labels = np.concatenate([listing.labels for listing in listings.values()], dtype=np.int64)
+    return Files(classes, rows, paths, labels, task or "single_label")
 
 
 def list_folder(root: Path, classes: list[str] | None, sole_split: str) -> tuple[list[str], dict[str, Listing]]:
@@ -31,6 +72,7 @@ def list_folder(root: Path, classes: list[str] | None, sole_split: str) -> tuple
     require("train" in folders or classes, f"{root} has no train/ folder. Add one, with a folder per class.")
     walk = Walk()
     found = {split: _by_class(folder, walk, labelled=split != "test") for split, folder in folders.items()}
+    walk.mention_passed_over()
     if classes is None:
         classes = list(found["train"])
         require(
@@ -53,10 +95,13 @@ def list_folder(root: Path, classes: list[str] | None, sole_split: str) -> tuple
 
 def list_everything(root: Path, classes: list[str]) -> Listing:
     """Every image at any depth. The labels come from the depth at which most folders have a class's name."""
+    if root.is_file():
+        return Listing([str(root)], [UNLABELLED])
     numbers, walk = {name: number for number, name in enumerate(classes)}, Walk()
-    paths = loose_images(root)
+    paths = walk.loose_images(root)
     for name, folder in subfolders(root).items():
         paths += walk.images(folder, name if name in numbers else "")
+    walk.mention_passed_over()
     require(paths, f"{root} holds no images.")
     parts = [Path(normalize("NFC", path)).parts[len(root.parts) : -1] for path in paths]
     known = Counter(depth for names in parts for depth, name in enumerate(names) if name in numbers)
@@ -86,7 +131,9 @@ def _by_class(folder: Path, walk: Walk, labelled: bool) -> dict[str, list[str]]:
             files[name] = paths
         else:
             notice(f"{path} holds no images, so it is not a class.")
-    loose = loose_images(folder)
+    loose = walk.loose_images(folder)
+    if not files:
+        walk.mention_passed_over()
     require(files or loose, f"{folder} holds no images. Put them in a folder per class, such as cat/1.jpg.")
     require(files or not labelled, f"The images in {folder} have no classes. Put them in a folder per class.")
     if files and loose:

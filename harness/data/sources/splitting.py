@@ -1,4 +1,4 @@
-"""Dividing a folder's files among the splits, so that a run never validates on an image that it trained on."""
+"""Dividing images among the splits, so that no picture and no group both trains and is scored."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -6,89 +6,195 @@ from pathlib import Path
 import numpy as np
 
 from harness.checkpoint import migrations
+from harness.data.cache.identity import positions, scrambled
+from harness.data.interface import DataRequest
 from harness.data.samples import share_by_position
-from harness.data.sources.holdout import History, draw, recall
+from harness.data.sources.copies import joined
+from harness.data.sources.holdout import History, Strata, recall, trained_on
+from harness.data.sources.listing import Files
 from harness.errors import require
 from harness.notices import notice
 
+LEFT_OUT = "left_out.csv"
 Rows = dict[str, np.ndarray]
+
+_NONE = np.empty(0, np.int64)
 
 
 @dataclass(frozen=True)
-class Files:
-    """All of a folder's images. Splits are arrays of their numbers."""
+class SplitOptions:
+    """`ImageData` describes them."""
 
-    root: Path
-    paths: list[str]
-    labels: np.ndarray
-    identities: np.ndarray
+    val_fraction: float = 0.1
+    split_seed: int = 0
+    folds: int | None = None
+    fold: int | None = None
+    keep_copies: bool = False
+
+    def __post_init__(self) -> None:
+        require(0 <= self.val_fraction < 1, f"data.val_fraction must be from 0 to below 1, not {self.val_fraction}.")
+        require(self.split_seed >= 0, "data.split_seed cannot be negative.")
+        require(self.folds is None or self.folds >= 2, f"data.folds must be at least 2, not {self.folds}.")
+        require(self.fold is None or self.folds, "data.fold needs the number of folds too. Set --data.folds.")
+        if self.folds:
+            choice = f"Set --data.fold to one of 0 to {self.folds - 1}, or run them all with `harness crossval`."
+            require(self.fold in range(self.folds), f"data.folds is {self.folds}. {choice}")
+
+    def lots(self, identities: np.ndarray) -> np.ndarray:
+        return scrambled(identities, (self.split_seed + 1) % 2**63)
+
+    def held(self, strata: Strata) -> np.ndarray:
+        if not self.folds:
+            return strata.hold_out(self.val_fraction)
+        count = len(strata.sizes)
+        require(count >= self.folds, f"{count} picture(s) or group(s) cannot fill {self.folds} folds. Ask for fewer.")
+        return strata.folds(self.folds) == self.fold
 
 
-def is_runs_own(files: Files, history: History) -> bool:
-    """Whether class folders that are given for validation are the run's training folder, moved or copied."""
+def is_runs_own(identities: np.ndarray, history: History) -> bool:
+    """Whether images that are given for validation are the run's training set, moved or copied."""
     if not history.described["val_held_out"]:
         return False
     if not history.members:
         samples = history.described["samples"]
-        return 0 <= len(files.paths) - samples["train"] - samples["val"] <= history.described["skipped_files"]
-    trained, held = (np.isin(files.identities, history.members[name]) for name in ("train", "val"))
+        return 0 <= len(identities) - samples["train"] - samples["val"] <= history.described["skipped_files"]
+    trained, held = (np.isin(identities, history.members[name]) for name in ("train", "val"))
     return bool(trained.any() and (trained | held).mean() > 0.5)
 
 
-def divide(files: Files, rows: Rows, fraction: float, seed: int, history: History | None) -> tuple[Rows, bool]:
-    """The splits, and whether val is held out from the training folder."""
-    rows, held_out, members = dict(rows), False, history.members if history else {}
-    if "train" in rows:
-        pool = rows["train"]
-        identities, labels = files.identities[pool], files.labels[pool]
+class Division:
+    """
+    Args:
+        pictures: A number for each file, which copies share.
+
+    Attributes:
+        held_out: Whether val was taken from the training images.
+        left_out: The images that would have trained, but for an evaluated one.
+    """
+
+    def __init__(
+        self,
+        root: Path,
+        files: Files,
+        identities: np.ndarray,
+        pictures: np.ndarray,
+        rows: Rows,
+        options: SplitOptions,
+        needs: DataRequest,
+    ) -> None:
+        history, self.seen = needs.history, np.isin(identities, needs.seen)
+        self.root, self.files, self.identities, self.pictures = root, files, identities, pictures
+        self.options, self.history, self.members = options, history, history.members if history else {}
+        self.rows, self.held_out, self.left_out, self.units = dict(rows), False, _NONE, pictures
+        if files.groups:
+            groups = np.unique(files.groups, return_inverse=True)[1] + pictures.max() + 1
+            self.units = joined(groups.max() + 1, np.column_stack([pictures, groups]))[pictures]
+        if history and not history.members:  # other settings would draw from what it trained on
+            self.options = SplitOptions(**{name: history.options.get(name, now) for name, now in vars(options).items()})
+        if "train" in rows:
+            self._divide(rows["train"])
+        if "val" in rows and history and history.validates and not self.held_out:
+            self.rows["val"] = self._without_trained(rows["val"], history)
+        order = ("train", "val", "test", "predict")
+        self.rows = {name: self.rows[name] for name in order if len(self.rows.get(name, ()))}
+        self._mention_copies()
+
+    def _divide(self, pool: np.ndarray) -> None:
+        history, members, identities = self.history, self.members, self.identities[pool]
         if history and members and (history.same_place or np.isin(identities, members["train"]).any()):
-            kept, held = recall(identities, members)
-        elif history and migrations.held_out_by_position(history.described):
-            paths = [files.paths[row] for row in pool]
-            marks = migrations.redraw_by_position(history, paths, labels, share_by_position)
-            kept, held = np.flatnonzero(~marks), np.flatnonzero(marks)
+            train, val, new = (pool[places] for places in recall(identities, members))
+            leaving = self._evaluated(new, val) | np.isin(self.identities[new], members.get("left_out", []))
+            train, self.left_out = np.concatenate([train, new[~leaving]]), new[leaving]
+        elif history and not members and migrations.predates_stratification(history.described):
+            paths, lots = [self.files.paths[row] for row in pool], self.options.lots(identities)
+            held = migrations.redraw_hold_out(history, paths, self.files.labels[pool], lots, share_by_position)
+            train, val = pool[~held], pool[held]
         else:
-            if history and history.same_place:  # other settings would draw from what it trained on
-                fraction = history.options["val_fraction"] * history.described["val_held_out"]
-                seed = history.options["split_seed"]
-            kept, held = draw(identities, labels, 0 if "val" in rows else fraction, seed)
-        rows["train"] = pool[kept]
-        # A run that began with a hold-out keeps it, even if val/ has appeared since.
-        if held_out := bool(len(held)) and ("val" not in rows or bool(history and history.described["val_held_out"])):
-            rows["val"] = pool[held]
-    if "val" in rows and history and history.validates and not held_out:
-        rows["val"] = _without_trained(files, rows["val"], history)
-    _mention_copies(files, rows, members)
-    return {name: rows[name] for name in ("train", "val", "test", "predict") if len(rows.get(name, ()))}, held_out
-
-
-def _without_trained(files: Files, val: np.ndarray, history: History) -> np.ndarray:
-    if not history.members:
-        if not history.same_place:
-            notice(f"The checkpoint lists no images, so it may have been trained on some of those in {files.root}.")
-        return val
-    trained = np.isin(files.identities[val], np.setdiff1d(history.trained, history.members["val"]))
-    require(
-        not trained.all(),
-        f"The run trained on every validation image in {files.root}. Give other images, or score these with `test`.",
-    )
-    if trained.any():
-        example = files.paths[val[trained][0]]
-        notice(f"Validation leaves out {trained.sum():,} image(s) that the run trained on, such as {example}.")
-    return val[~trained]
-
-
-def _mention_copies(files: Files, rows: Rows, members: Rows) -> None:
-    train = rows.get("train", np.empty(0, int))
-    for name in sorted(rows.keys() & {"val", "test"}):
-        copies = rows[name][np.isin(files.identities[rows[name]], members.get("train", files.identities[train]))]
-        if len(copies):
-            notice(
-                f"{len(copies):,} of the {len(rows[name]):,} {name} images are copies of training images, such as "
-                f"{files.paths[copies[0]]}. They flatter the score; remove them."
+            leaving = self._evaluated(pool, _NONE)
+            require(
+                not leaving.all(),
+                f"Every training image in {self.root} shares its picture or its group with a validation or test image. "
+                "Give other images for those, or pass --data.keep_copies true.",
             )
-    order = train[np.argsort(files.identities[train], kind="stable")]
-    clashes = np.flatnonzero((np.diff(files.identities[order]) == 0) & (np.diff(files.labels[order]) != 0))
-    if len(clashes):
-        first, second = (files.paths[row] for row in order[clashes[0] : clashes[0] + 2])
-        notice(f"{len(clashes):,} training image(s) are in more than one class, such as {first} and {second}.")
+            pool, self.left_out = pool[~leaving], pool[leaving]
+            held = self._drawn(pool)
+            train, val = pool[~held], pool[held]
+        self.rows["train"] = train
+        # A run that began with a hold-out keeps it, even if val/ has appeared since.
+        if len(val) and ("val" not in self.rows or (history and history.described["val_held_out"])):
+            self.rows["val"], self.held_out = val, True
+
+    def _evaluated(self, rows: np.ndarray, held: np.ndarray) -> np.ndarray:
+        """Marks those that share a unit with an image that is scored."""
+        scored = np.concatenate([held, *(self.rows.get(name, _NONE) for name in ("val", "test"))])
+        return np.isin(self.units[rows], self.units[_NONE if self.options.keep_copies else scored])
+
+    def _drawn(self, pool: np.ndarray) -> np.ndarray:
+        options, files = self.options, self.files
+        if "val" in self.rows or not (options.folds or options.val_fraction):
+            return np.zeros(len(pool), bool)
+        labels, units = files.labels[pool], self.units[pool]
+        seen = np.isin(units, self.units[self.seen]).astype(np.uint64)
+        lots = options.lots(self.identities[pool]) >> np.uint64(1) | seen << np.uint64(63)  # those are held out last
+        held = options.held(Strata(units, lots, labels, files.task))
+        if not held.any():
+            notice("Nothing can be held out, since no class has two pictures or groups. Add images, or a val set.")
+        elif files.task == "single_label" and len(lacking := np.setdiff1d(labels[held], labels[~held])):
+            notice(f"{len(lacking):,} class(es), such as '{files.classes[lacking[0]]}', have no image to train on.")
+        elif files.task == "single_label" and len(lacking := np.setdiff1d(labels, labels[held])):
+            example = files.classes[lacking[0]]
+            notice(f"{len(lacking):,} class(es), such as '{example}', have too few pictures or groups to validate on.")
+        return held
+
+    def _without_trained(self, val: np.ndarray, history: History) -> np.ndarray:
+        if not history.members:
+            if not history.same_place:
+                notice(f"The checkpoint lists no images, so it may have been trained on some of those in {self.root}.")
+            return val
+        trained = np.isin(self.identities, trained_on(history.members))
+        leaving = np.isin(self.units[val], self.units[trained]) & ~np.isin(self.identities[val], history.members["val"])
+        require(
+            not leaving.all(),
+            f"The run trained on every validation image in {self.root}. Give other images, or score these with `test`.",
+        )
+        if leaving.any():
+            example = self.files.paths[val[leaving][0]]
+            notice(f"Validation leaves out {leaving.sum():,} image(s) that the run trained on, such as {example}.")
+        return val[~leaving]
+
+    def left_out_table(self) -> list[tuple[str, str, str, str]]:
+        """As `Dataset.left_out`."""
+        names, splits = self.files.names or self.files.paths, [name for name in ("val", "test") if name in self.rows]
+        scored = np.concatenate([_NONE, *(self.rows[name] for name in splits)])
+        split_of = np.repeat(splits, [len(self.rows[name]) for name in splits]).tolist()
+        copies, fellows = (positions(each[self.left_out], each[scored]) for each in (self.pictures, self.units))
+        return [
+            (names[row], "picture" if copy >= 0 else "group", split_of[at], names[scored[at]])
+            if (at := copy if copy >= 0 else fellow) >= 0
+            else (names[row], "", "", "")  # the other has gone since the run began
+            for row, copy, fellow in zip(self.left_out, copies, fellows, strict=True)
+        ]
+
+    def _mention_copies(self) -> None:
+        files, train = self.files, self.rows.get("train", _NONE)
+        if len(self.left_out):
+            notice(
+                f"{len(self.left_out):,} training image(s) share their picture{' or group' * bool(files.groups)} with "
+                f"a validation or test image, such as {files.paths[self.left_out[0]]}. They are left out of training, "
+                f"and listed in {LEFT_OUT}."
+            )
+        for name in sorted(self.rows.keys() & {"val", "test"}):
+            if count := np.isin(self.units[self.rows[name]], self.units[self.seen]).sum():
+                notice(f"The initial weights were trained on {count:,} of the {name} images. They flatter the score.")
+        trained = self.pictures[np.isin(self.identities, self.members.get("train", self.identities[train]))]
+        for name in sorted(self.rows.keys() & {"val", "test"}):
+            if len(copies := self.rows[name][np.isin(self.pictures[self.rows[name]], trained)]):
+                notice(
+                    f"{len(copies):,} of the {len(self.rows[name]):,} {name} images are copies of training images, "
+                    f"such as {files.paths[copies[0]]}. They flatter the score."
+                )
+        order = train[np.argsort(self.pictures[train], kind="stable")]
+        relabelled = np.diff(files.labels[order], axis=0).any(axis=tuple(range(1, files.labels.ndim)))
+        if len(clashes := np.flatnonzero((np.diff(self.pictures[order]) == 0) & relabelled)):
+            first, second = (files.paths[row] for row in order[clashes[0] : clashes[0] + 2])
+            notice(f"{len(clashes):,} training picture(s) have more than one label, such as {first} and {second}.")
