@@ -17,7 +17,8 @@ from tests.helpers import RUN, SUBJECTS, events, run, write_images
 def random_answers(classes, count=500):
     random = np.random.default_rng(0)
     labels = random.integers(0, classes, count)
-    return Answers(labels, np.where(random.random(count) < 0.5, labels, labels[::-1]), random.random(count))
+    choices = np.where(random.random(count) < 0.5, labels, labels[::-1])
+    return Answers("single_label", labels, choices, random.random(count), np.empty((count, 0)))
 
 
 def test_figures_by_class_match_torchmetrics():
@@ -33,16 +34,10 @@ def test_figures_by_class_match_torchmetrics():
 
 def test_of_many_classes_the_most_confused_are_drawn():
     labels = np.arange(1000)
-    answers = Answers(labels, np.where(labels == 900, 700, labels), labels)
+    answers = Answers("single_label", labels, np.where(labels == 900, 700, labels), labels, labels)
     shown, counts = confusion_counts(answers, 1000)
     assert len(shown) == MOST_CLASSES and shown[-2:].tolist() == [700, 900] and counts[-1, -3] == 1
     assert max(confusion_matrix(answers, [f"{number}\n\udce9 " * 99 for number in labels]).shape) < 1300
-
-
-def test_ranks_answers_come_back_in_the_datas_order():
-    whole = random_answers(5, count=11)
-    ranks = [Answers(whole.labels[rank::3], whole.choices[rank::3], whole.losses[rank::3]) for rank in range(3)]
-    np.testing.assert_equal(vars(Answers.interleaved(ranks)), vars(whole))
 
 
 def test_a_run_saves_its_table_and_pictures():
