@@ -81,6 +81,7 @@ def test_several_columns_are_labels_or_numbers_in_the_models_order():
         (CLEAN + "008,crème", {}, "Row 5 of .* another label or split than row 3"),
         (CLEAN + "x,y,z", {}, "Row 5 of .* more cells"),
         (CLEAN.replace("9.png,c", "9.png,C"), {}, "both 'Crème' and 'crème'"),
+        *((CLEAN + f"x,{typed}", {}, "Spell them alike") for typed in ("dog.", "\uff44og", "dog\u200b")),
         (CLEAN.partition("\n")[2], {}, "Add a first row of column names"),
         (CLEAN, {"label_column": "lable"}, "Did you mean 'label'"),
         (CLEAN, {"image_folder": "set/gone"}, "no folder set/gone"),

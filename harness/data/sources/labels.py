@@ -1,11 +1,12 @@
 """A table's labels: a class, several labels, or numbers."""
 
 import re
+from unicodedata import normalize
 
 import numpy as np
 
 from harness.data.samples import UNLABELLED, Task
-from harness.data.sources.sheet import Sheet, is_empty
+from harness.data.sources.sheet import Sheet, is_empty, key
 from harness.errors import require
 
 _YES, _NO = ("1", "true", "yes", "y", "t", "x"), ("0", "false", "no", "n", "f")
@@ -124,13 +125,18 @@ def _listed(cells: set[str], spaces: bool = True) -> dict[str, list[str]]:
 def _in_order(sheet: Sheet, column: str, names: set[str]) -> list[str]:
     spellings: dict[str, str] = {}
     for name in sorted(names):
-        if (first := spellings.setdefault(name.casefold(), name)) != name and len(name) > 2:  # a and A may be letters
+        if (first := spellings.setdefault(_spelling(name), name)) != name and len(name) > 2:  # a and A may be letters
             rarer = min((first, name), key=lambda each: sum(each in cell for cell in sheet.columns[column]))
             index = next((at for at, cell in enumerate(sheet.columns[column]) if rarer in cell), 0)
             raise sheet.fault(
                 index, f"has '{rarer}', but {column} holds both '{first}' and '{name}'. Spell them alike."
             )
     return sorted(sorted(names), key=float) if all(map(_NUMBER.fullmatch, names)) else sorted(names)
+
+
+def _spelling(name: str) -> str:
+    """What is left of a name, however it was typed."""
+    return key("".join(letter for letter in normalize("NFKC", name) if letter.isprintable())).rstrip(".")
 
 
 def _marks(sheet: Sheet, column: str) -> list[float]:
