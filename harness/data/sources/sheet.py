@@ -9,8 +9,6 @@ from itertools import islice
 from pathlib import Path
 from unicodedata import normalize
 
-from charset_normalizer import from_bytes
-
 from harness.errors import InputError, require, unknown
 
 SUFFIXES = (".csv", ".tsv")
@@ -52,11 +50,13 @@ def is_empty(cell: str) -> bool:
 
 
 def read_sheet(path: Path) -> Sheet:
+    from bs4 import UnicodeDammit  # most runs have no table
+
     try:
         require(path.stat().st_size <= MAX_BYTES, f"{path} is over the limit of 1 GiB for a table.")
-        text = from_bytes(path.read_bytes(), cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=9).best()
-        require(text is not None, f"{path} is not text. Save it as CSV in UTF-8.")
-        lines = _lines(re.sub(r"\A\ufeff?(sep=.(?=[\r\n]))?", "", normalize("NFC", str(text))))
+        text = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "cp1252"])  # or as a byte-order mark says
+        require(not text.contains_replacement_characters, f"{path} is not text. Save it as CSV in UTF-8.")
+        lines = _lines(re.sub(r"\Asep=.(?=[\r\n])", "", normalize("NFC", text.unicode_markup or "")))
     except (OSError, csv.Error) as error:
         raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
     require(len(lines) > 1, f"{path} needs a row of column names, and a row for each image.")
