@@ -3,14 +3,14 @@
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from harness.internals.patching import Undo, wrap_in_thread
+from harness.internals.patching import Undo, set_attribute
 
 
 def is_watched() -> bool:
@@ -67,8 +67,10 @@ def divert_hooks(tensor: Tensor) -> dict[int, Callable[..., Any]]:
 
 
 def around_backward(wrapper: Callable[..., Any]) -> Undo:
-    """`backward` and `autograd.grad` both end here, by whatever name they were called."""
-    return wrap_in_thread(torch.autograd, "_engine_run_backward", wrapper)
+    """`backward` and `autograd.grad` both end here, by whatever name and in whichever thread they were called."""
+    run = torch.autograd._engine_run_backward
+    relay = run if getattr(run, "func", None) is wrapper else partial(wrapper, run)
+    return set_attribute(torch.autograd, "_engine_run_backward", relay)
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import copy
 import random
+from concurrent.futures import ThreadPoolExecutor
 from operator import attrgetter
 
 import lightning as L
@@ -429,6 +430,12 @@ class BalancesLosses(Plain):
             return sum(losses)
         slopes = [self.ask(each, [self.net.last.weight, self.net.first.weight], retain_graph=True) for each in losses]
         return losses[0] + losses[1] * slopes[0][0].norm() / (slopes[1][0].norm() + slopes[1][1].norm())
+
+
+class AsksInAnotherThread(BalancesLosses):
+    def ask(self, *args, **kwargs):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(ask, *args, **kwargs).result()
 
 
 class PenalisesWeightsGradients(Plain):
