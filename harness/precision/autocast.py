@@ -1,5 +1,6 @@
 """Which operations run in half precision: CUDA's autocast rules, on a CPU too, with two kinds kept in fp32."""
 
+import threading
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -28,6 +29,8 @@ _lu_ cholesky ctc_loss fft_ geqrf inverse linalg_ lu_solve nanquantile orgqr orm
 trace triangular_solve view_as_complex
 """
 _PRODUCTS = ("bmm", "einsum", "matmul", "mm", "mv")
+# The dispatcher has one set of rules for all threads, and fits in different modes may overlap.
+_sparing: dict[int, bool] = {}
 
 
 def apply_rules(device_type: str, spare_constants: bool) -> Undo:
@@ -43,12 +46,14 @@ def apply_rules(device_type: str, spare_constants: bool) -> Undo:
     banned = {name for name in on_cpu - on_cuda if name.startswith(tuple(_BANNED_PREFIXES.split()))}
     own: dict[str, Rule | None] = dict.fromkeys([*banned, *_BANNED.split()], _in_fp32)
     own |= dict.fromkeys(_PRODUCTS, partial(_product, device_type, spare_constants))
+    thread = threading.get_ident()
+    _sparing[thread], forget = spare_constants, partial(_sparing.pop, thread, None)
     if device_type == "cuda":
-        return set_rules("cuda", own)
+        return undo_all(set_rules("cuda", own), forget)
     rules: dict[str, Rule | None] = dict.fromkeys(on_cpu)
     rules |= {name: _cuda_rule(name.partition(".")[0]) for name in on_cuda}
     rules |= dict.fromkeys(_RECURRENT.split(), _recurrent)
-    return undo_all(set_rules("cpu", rules | own), take_cuda_for_cpu())
+    return undo_all(set_rules("cpu", rules | own), take_cuda_for_cpu(), forget)
 
 
 def _cuda_rule(name: str) -> Rule:
@@ -96,7 +101,8 @@ def _product(device_type: str, spare_constants: bool, operation: Any, /, *args: 
     operands = list(_operands(args))
     constant = all(each.dtype == torch.float32 and not each.requires_grad for each in operands)
     elsewhere = any(each.device.type != device_type for each in operands if each.ndim)
-    if elsewhere or (constant and (spare_constants or _is_outer(*args))):
+    # The threads of autograd, which recompute what was checkpointed, follow the latest fit.
+    if elsewhere or (constant and (_sparing.get(threading.get_ident(), spare_constants) or _is_outer(*args))):
         return operation(*args, **kwargs)
     return _narrowed(device_type, operation, *args, **kwargs)
 

@@ -1,5 +1,8 @@
 """The CPU's emulation against CUDA's own autocast."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from torch.nn import functional as F
@@ -85,3 +88,17 @@ def test_the_emulation_sums_in_fp32_multiplies_in_half_and_is_undone():
     with torch.autocast("cpu", half):
         assert result_dtypes("cpu", half) == before != emulated
     assert "sum" in autocast_operations("cuda") - autocast_operations("cpu")
+
+
+def test_overlapping_fits_each_keep_their_own_rule_for_constants():
+    def product(mode):
+        arithmetic = Arithmetic(find_mode(mode), "cpu")
+        with arithmetic.applied_to(torch.nn.Identity(), ()), arithmetic.forward():
+            both.wait(30)
+            dtype = (torch.ones(2, 2) @ torch.ones(2, 2)).dtype
+            both.wait(30)
+        return dtype
+
+    both = threading.Barrier(2)
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(product, ("bf16-mixed", "bf16-master"))) == [torch.bfloat16, torch.float32]
