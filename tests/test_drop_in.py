@@ -18,8 +18,9 @@ from torch.utils.data import DataLoader
 
 import harness
 from harness.callbacks import StepTimer
+from harness.internals import patching
 from harness.notices import notice
-from tests.helpers import fitted, flat, quiet_trainer
+from tests.helpers import fitted, flat, quiet_trainer, relative_error
 from tests.run.processes import status_of
 from tests.subjects import GoesBad, Regression, points
 
@@ -126,7 +127,9 @@ def test_scripts_of_either_package():
 
 def forked_workers():
     options = {"devices": 2, "strategy": "ddp_fork", "max_epochs": 2}
-    trainer = quiet_trainer(harness.Trainer, precision="bf16-master", ema=0.99, **options)
+    pickled = pickle.dumps(quiet_trainer(harness.Trainer, precision="bf16-master", ema=0.99, **options))
+    patching._mixed.cache_clear()  # as under ddp_spawn, whose workers have none of the mixed classes yet
+    trainer = pickle.loads(pickled)
     trainer.fit(module := Regression())
     trainer.validate(module, verbose=False)
     summary = trainer.summary
@@ -188,3 +191,32 @@ def test_fits_that_overlap_keep_their_own_notices_and_leave_nothing_behind():
     now, settings_now = everything_shared()
     assert [key for key in code if now.get(key) is not code[key]] == [] and settings_now == settings
     assert not any("master" in str(each[1]) for each in warnings.filters)
+
+
+class StepsThroughTheScaler(Regression):
+    """As code that was written for Lightning's GradScaler does."""
+
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization, self.scales = False, []
+
+    def training_step(self, batch, batch_idx):
+        scaler, optimizer = self.trainer.precision_plugin.scaler, self.optimizers()
+        optimizer.zero_grad()
+        loss = super().training_step(batch, batch_idx)
+        if scaler is None:
+            loss.backward()
+            return optimizer.step()
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        return self.scales.append(scaler.get_scale())
+
+
+def test_the_scaler_is_there_where_lightning_has_one(device):
+    stock = fitted(L.Trainer, StepsThroughTheScaler, device, max_steps=6, precision="bf16-mixed")
+    moved = flat(stock.state_dict()) - flat(stock.start)
+    for options in ({"precision": "bf16-mixed"}, {"precision": "16-mixed", "loss_scale": 64}):
+        ours = fitted(harness.Trainer, StepsThroughTheScaler, device, max_steps=6, **options)
+        assert ours.scales == [64] * 6 * ("loss_scale" in options)
+        assert relative_error(flat(ours.state_dict()) - flat(ours.start), moved) < 0.05

@@ -9,6 +9,7 @@ import io
 import os
 import subprocess
 import sys
+from importlib import import_module
 from importlib.util import find_spec
 
 import pytest
@@ -17,7 +18,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from harness import FusedAdam
+from harness import FusedAdam, notices
 from harness.optim import passes, tables
 from harness.optim.sgd import FusedSGD
 from tests.helpers import ROOT, flat, relative_error
@@ -107,6 +108,34 @@ def test_kernel_keeps_statistics_finite(device):
     assert values[0].tolist() == backups[0].tolist() == [1, 5, 5]
     passes.keep_finite([values[0].add_(1).div_(torch.tensor([1, 1, 0], device=device))], backups)
     assert values[0].tolist() == backups[0].tolist() == [2, 6, 5]
+
+
+@pytest.mark.parametrize("broken", ["advance_steps", "update"])
+def test_kernel_that_fails_to_build_loses_and_doubles_no_step(device, broken, monkeypatch):
+    if not tables.has_kernels(torch.zeros(0, device=device).device):
+        pytest.skip("runs under Triton's interpreter")
+    monkeypatch.setattr(tables, "_failures", {})
+    params = [nn.Parameter(torch.randn(size, device=device)) for size in (3, 3000)]
+    twins = [nn.Parameter(each.detach().double()) for each in params]
+    starts = [each.detach().clone() for each in twins]
+    ours, reference = FusedAdam(params, 0.01), torch.optim.Adam(twins, 0.01)
+    with notices.collected() as said:
+        follow_reference(ours, reference, params, twins)
+        monkeypatch.setattr(tables.kernels(), broken, None)
+        follow_reference(ours, reference, params, twins)
+    assert_same_updates(ours, params, twins, starts)
+    assert [int(ours.state[each]["step"]) for each in params] == [4, 6]
+    assert [message.split(" (")[0] for message in said] == ["Triton cannot run here"]
+
+
+@pytest.mark.parametrize(("missing", "cause"), [("triton", "triton"), ("compiler", "there is no C compiler")])
+def test_a_gpu_does_without_kernels_where_they_cannot_be_built(missing, cause, monkeypatch):
+    monkeypatch.setattr(tables, "_failures", {})
+    monkeypatch.setattr(tables, "kernels", lambda: import_module("triton_is_absent" if missing == "triton" else "os"))
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.delenv("CC", raising=False)
+    gpu = torch.device("cuda", 0)
+    assert not tables.has_kernels(gpu) and not tables.launch("update", 1, gpu) and cause in tables.why_no_kernels(gpu)
 
 
 def test_kernel_masters_follow_weights_written_later(device):
