@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from harness.errors import InputError, require
+from harness.internals.distributed import assign
 from harness.notices import notice
 
 # Where Lightning, timm and torchvision's references keep them, an average first.
@@ -106,7 +107,7 @@ class InitialWeights(Callback):
             for name, value in fitting.items():
                 if torch.nn.parameter.is_lazy(ours[name]):
                     ours[name].materialize(value.shape)  # type: ignore[attr-defined]
-                ours[name].copy_(value)
+                assign(ours[name], value)
         loaded = {id(ours[name]) for name in fitting}  # tied weights are often saved once
         self.account = {
             "file": str(self.path),

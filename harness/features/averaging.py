@@ -15,12 +15,13 @@ from harness.checkpoint.resuming import EVALUATED_WEIGHTS
 from harness.checkpoint.storage import TRAINING_WEIGHTS
 from harness.errors import either, require
 from harness.features.last_step import WeightSnapshot
+from harness.internals.distributed import assign, is_sharded, local
 from harness.internals.patching import wrap
 from harness.notices import notice
 from harness.precision.plugin import ModePrecision
 from harness.scoped import Scoped
 
-# A parameter is itself. A buffer may be rebound, so it is its layer and its name.
+# A parameter is itself. A buffer or a shard may be replaced, so it is its layer and its name.
 Place = Tensor | tuple[nn.Module, str]
 _STALE_SHARE = 0.25
 
@@ -59,7 +60,7 @@ class MovingAverage(Scoped):
         if self._resumed:
             self._begin(trainer, pl_module)
             for key, average in self._by_key(pl_module, self._averages).items():
-                average.copy_(self._resumed.get(key, average))
+                assign(average, self._resumed.get(key, average))
             self._resumed = None
 
     def _begin(self, trainer: Trainer, module: LightningModule) -> None:
@@ -67,7 +68,10 @@ class MovingAverage(Scoped):
         buffers = [(part, name) for part in module.modules() for name, _ in part.named_buffers(recurse=False)]
         # A mask's infinities would average to NaN.
         buffers = [place for place in buffers if id(_at(place)) in saved and _at(place).isfinite().all()]
-        places: list[Place] = [*module.parameters(), *buffers]
+        named = {
+            param: (part, name) for part in module.modules() for name, param in part.named_parameters(recurse=False)
+        }
+        places: list[Place] = [*(named[each] if is_sharded(each) else each for each in module.parameters()), *buffers]
         self._averages = {
             place: _at(place).detach().to(torch.promote_types(_at(place).dtype, torch.float32), copy=True)
             for place in places
@@ -95,8 +99,8 @@ class MovingAverage(Scoped):
 
     def _blend(self, places: list[Place]) -> None:
         if places:
-            averages = [self._averages[place] for place in places]
-            current = [_at(place).detach().to(each.dtype) for place, each in zip(places, averages, strict=True)]
+            averages = [local(self._averages[place]) for place in places]
+            current = [local(_at(place)).detach().to(each.dtype) for place, each in zip(places, averages, strict=True)]
             get_ema_multi_avg_fn(self.decay)(averages, current, None)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -159,6 +163,5 @@ def _at(place: Place) -> Tensor:
 
 
 def _put(values: dict[Place, Tensor]) -> None:
-    with torch.no_grad():
-        for place, value in values.items():
-            _at(place).copy_(value)
+    for place, value in values.items():
+        assign(_at(place), value)

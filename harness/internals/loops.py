@@ -1,5 +1,6 @@
 """Private names of Lightning's loops that saving, resuming and sharding a run rely on."""
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass
@@ -71,6 +72,25 @@ def replace_training_loaders(trainer: Trainer, replace: Callable[[list[Any]], li
         undo.callback(iterate_over(loop._combined_loader, replace(loop._combined_loader.flattened)))
 
     return undo_all(wrap(loop, "_load_combined_loader_states", before_first_iterator), undo.close)
+
+
+def prepare_training_loaders(trainer: Trainer, prepare: Callable[[int, Any], Any]) -> Undo:
+    """`prepare(number, loader)` gives each training loader's replacement, before Lightning takes its length."""
+    numbers = itertools.count()
+
+    def setup_data(original: Callable[[], None]) -> None:
+        nonlocal numbers
+        numbers = itertools.count()
+        original()
+
+    def prepare_loader(original: Callable[..., Any], *args: Any, **named: Any) -> Any:
+        loader = original(*args, **named)
+        return prepare(next(numbers), loader) if named.get("mode") == "train" else loader
+
+    return undo_all(
+        wrap(trainer.fit_loop, "setup_data", setup_data),
+        wrap(trainer._data_connector, "_prepare_dataloader", prepare_loader),
+    )
 
 
 def restore_loops_by(trainer: Trainer, restore: Callable[[dict[str, Any]], bool]) -> Undo:

@@ -98,6 +98,27 @@ TABLE: dict[str, tuple[str, str]] = {
         lightning.pytorch.trainer.connectors.logger_connector.result._Sync
         """,
     ),
+    "redealing": (
+        "batches keep their size on another number of devices",
+        "trainer._data_connector._prepare_dataloader",
+    ),
+    "micro-batches": (
+        "a batch cannot be split",
+        """
+        trainer.fit_loop.epoch_loop.automatic_optimization._make_zero_grad_fn metric._to_sync
+        metric._forward_cache torch._C._distributed_c10d.FakeWork
+        """,
+    ),
+    "sharding": (
+        "nothing can be sharded",
+        """
+        strategy._data_parallel_size strategy._tensor_parallel_size trainer._accelerator_connector._layer_sync
+        torch.distributed.tensor.DTensor._local_tensor torch.distributed._composable_state._module_state_mapping
+        torch.distributed.fsdp.FSDPModule._get_fsdp_state torch.Tensor._base layer._state_dict_pre_hooks
+        torch.distributed.fsdp._fully_shard._fsdp_state.FSDPState._root_post_backward_final_callback
+        layer._load_state_dict_pre_hooks layer._forward_pre_hooks_with_kwargs
+        """,
+    ),
     "spawning": (
         "the summary does not come back from spawned processes",
         "trainer.strategy.launcher._wrapping_function trainer.strategy.launcher._recover_results_in_main_process",
@@ -107,6 +128,7 @@ TABLE: dict[str, tuple[str, str]] = {
 HARMLESS = """
 _opt_called _wrapped_by_lr_sched _step_supports_amp_scaling _orig_mod _torchdynamo_orig_callable _worker_loop _target
 _data _sync _iterator _flattened _get_file_writer _defaults_from_env_vars _MultiProcessingLauncher
+_device_mesh _state_ctx __composable_api
 """
 _OWNERS = {"torch": "torch", "layer": "torch", "optimizer": "torch", "metric": "torchmetrics"}
 _ABSENT = object()

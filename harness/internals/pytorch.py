@@ -30,6 +30,7 @@ multiply_each: Callable[[Any, Tensor], None] = find("torch._foreach_mul_")
 is_mutating: Callable[[Any], bool] = attrgetter("_schema.is_mutable")
 # The module's own dictionary, which is far quicker to read than its attributes.
 buffers_of: Callable[[nn.Module], dict[str, Tensor | None]] = attrgetter("_buffers")
+parameters_by_name: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
 
 
 def adjust_scale(scale: Tensor, clean_steps: Tensor, overflow: Tensor, interval: int) -> None:
@@ -81,7 +82,8 @@ def module_state(module: nn.Module) -> list[Any]:
 
 
 def stored_values(gradient: Tensor) -> Tensor:
-    return gradient._values() if gradient.is_sparse else gradient
+    """Of a sharded one, this rank's."""
+    return gradient._values() if gradient.is_sparse else getattr(gradient, "_local_tensor", gradient)
 
 
 class SkipsByItself:

@@ -1,15 +1,19 @@
 """Private names of Lightning's Trainer: the places where it has no public seam."""
 
+from collections import Counter, defaultdict
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
+from lightning_utilities import apply_to_collection
 
 from harness.internals.patching import Undo, mix_in, override, undo_all, wrap
 
 _Base: Any = object  # a mixin uses whatever the class that it joins has
+_HALVES = (torch.float16, torch.bfloat16)
 Step = Callable[[Any], dict[str, Any]]
 
 
@@ -79,6 +83,79 @@ def repeat_step(trainer: Trainer, batch: Any) -> None:
         run(*((trainer.optimizers[0], loop.batch_idx) if automatic else ()), kwargs)
     finally:
         count_steps(trainer, before - trainer.global_step)
+
+
+def zero_gradients_early(trainer: Trainer, due: list[Callable[[], None]]) -> Undo:
+    """Puts Lightning's zeroing of the gradients, with its hooks, in `due`. Whoever takes it out does it instead."""
+
+    def make(stock: Callable[..., Any], *arguments: Any) -> Callable[[], None] | None:
+        if (zero := stock(*arguments)) is None:
+            due.clear()
+            return None
+        due[:] = [zero]
+
+        def zero_unless_done() -> None:
+            if due:
+                zero()
+            due[:] = [zero]  # an optimizer may run the closure again
+
+        return zero_unless_done
+
+    return wrap(_optimization_loops(trainer)[0], "_make_zero_grad_fn", make)
+
+
+class PooledLogs(ExitStack):
+    """Keeps what the pieces of a batch give to `self.log`. `flush` logs what the whole batch would have.
+
+    Args:
+        twins: Each torchmetrics object, with a copy in which to work out its value for the whole batch.
+    """
+
+    def __init__(self, trainer: Trainer, twins: list[tuple[Any, Any]]) -> None:
+        super().__init__()
+        self._results = trainer._results
+        # By tag, and by which of a piece's calls with that tag it was.
+        self._held: dict[tuple[str, int], list[tuple[Any, int, int]]] = defaultdict(list)
+        self._calls, self._samples, self._fed = Counter[str](), 0, dict[int, tuple[Any, Any]]()
+        if (results := self._results) is not None:
+            self._update = results.update_metrics
+            self.callback(vars(results).update, batch=results.batch, batch_size=results.batch_size)
+            self.callback(override(results, "update_metrics", self._hold))
+            for pair in twins:
+                self.callback(wrap(pair[0], "forward", partial(self._feed_twin, *pair)))
+
+    def begin(self, piece: Any, samples: int) -> None:
+        self._calls, self._samples = Counter(), samples
+        if self._results is not None:
+            vars(self._results).update(batch=piece, batch_size=None)
+
+    def _hold(self, key: str, value: Any, batch_size: int) -> None:
+        self._calls[key] += 1
+        self._held[key, self._calls[key]].append((value, batch_size, self._samples))
+
+    @torch.compiler.disable
+    def _feed_twin(self, metric: Any, twin: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if id(metric) not in self._fed:
+            self._fed[id(metric)] = metric, twin
+            twin.to(metric.device).reset()
+        with torch.no_grad(), torch.autocast(metric.device.type, enabled=False):
+            wide = apply_to_collection((args, kwargs), torch.Tensor, lambda x: x.float() if x.dtype in _HALVES else x)
+            twin.update(*wide[0], **wide[1])
+        return forward(*args, **kwargs)
+
+    def flush(self) -> None:
+        for metric, twin in self._fed.values():
+            twin._to_sync = metric.dist_sync_on_step
+            metric._forward_cache = twin.compute()
+        for (key, _), entries in self._held.items():
+            (values, sizes, samples), result = zip(*entries, strict=True), self._results[key]  # type: ignore[index]
+            value = values[-1]
+            if result.is_tensor:
+                wide = torch.stack(values).to(torch.promote_types(value.dtype, torch.float32))
+                weights = sizes if len(set(sizes)) > 1 else samples  # a step may give its number of tokens
+                mean = result.meta.is_mean_reduction
+                value = sum(map(torch.mul, wide, weights)) / sum(weights) if mean else result.meta.reduce_fx(wide)
+            self._update(key, value, sum(sizes))
 
 
 def count_steps(trainer: Trainer, count: int) -> None:

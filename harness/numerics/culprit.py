@@ -7,6 +7,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from harness.internals.distributed import whole
 from harness.internals.trainer import repeat_step
 from harness.numerics.tap import floats, tapped
 from harness.optim.casting import named_root
@@ -20,7 +21,8 @@ def spoilt_elements(rule: UpdateRule) -> dict[str, int]:
     weights = {name: param.detach() for name, param in named if param.requires_grad and not is_lazy(param)}
     if not total_norm(weights.values(), None, rule.device).isnan():  # one read, and no memory
         return {}
-    return {name: int((weight.isnan() | (weight.real == math.inf)).sum()) for name, weight in weights.items()}
+    wholes = zip(weights, map(whole, weights.values()), strict=True)
+    return {name: int((weight.isnan() | (weight.real == math.inf)).sum()) for name, weight in wholes}
 
 
 class _Sighting(NamedTuple):

@@ -60,7 +60,7 @@ class Kept(NamedTuple):
         return {*self.tensors, *(tensor for part in self.modules for tensor in (*part.parameters(), *part.buffers()))}
 
 
-def find_kept(module: nn.Module, patterns: Iterable[str]) -> Kept:
+def find_kept(module: nn.Module, patterns: Iterable[str], option: str = "keep_fp32") -> Kept:
     """The submodules, parameters and buffers with these names, which may hold `*`."""
     root = named_root(module)
     modules = {name: child for name, child in root.named_modules() if name}
@@ -71,7 +71,7 @@ def find_kept(module: nn.Module, patterns: Iterable[str]) -> Kept:
         matches = [child for name, child in modules.items() if fnmatchcase(name, pattern)]
         named = [tensor for name, tensor in tensors.items() if fnmatchcase(name, pattern)]
         if not matches and not named:
-            raise unknown("submodule, parameter or buffer in keep_fp32", pattern, [*modules, *tensors])
+            raise unknown(f"submodule, parameter or buffer in {option}", pattern, [*modules, *tensors])
         # A list or dictionary of modules is never called itself.
         found.update((inner, None) for match in matches for inner in _callable_parts(match))
         alone += named

@@ -8,14 +8,21 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from harness.internals.pytorch import stored_values, unscale_each
+from harness.internals.distributed import is_sharded
+from harness.internals.pytorch import grad_of, stored_values, unscale_each
 from harness.optim.counters import Counters
 from harness.optim.one_pass import parameters_of
-from harness.optim.passes import convert
+from harness.optim.passes import convert, total_norm
 
 
 def gradients_of(params: Iterable[Tensor]) -> list[Tensor]:
     return [stored_values(param.grad) for param in params if param.grad is not None]
+
+
+def norm_of(params: Iterable[Tensor], divisor: Tensor | None, device: torch.device) -> Tensor:
+    """Of their gradients, over all shards."""
+    gradients = (each for each in map(grad_of, params) if each is not None)
+    return total_norm((stored_values(each) if each.is_sparse else each for each in gradients), divisor, device)
 
 
 class Gradients:
@@ -35,7 +42,7 @@ class Gradients:
     ) -> None:
         self._optimizers, self._scaler, self._is_narrow = optimizers, counters.scaler, is_narrow
         self._params: list[Tensor] = list(module.parameters())
-        self.raw = False
+        self.raw, self.sharded = False, any(map(is_sharded, self._params))
         self._divisor, self._divided = counters.zero(), False
         # Noted at once, because the user's own clipping may then turn infinities into numbers.
         self.overflowed: dict[Optimizer | None, Tensor] = defaultdict(counters.zero)
@@ -61,7 +68,7 @@ class Gradients:
             self._stale.clear()
             for owner, params in self._by_owner().items():
                 if params:
-                    unscale_each(gradients_of(params), self._stale[owner], self._scaler.scale)
+                    self._unscale(params, self._stale[owner], self._scaler.scale)
         self.raw = True
 
     @torch.no_grad()
@@ -77,10 +84,15 @@ class Gradients:
         for owner, params in owned.items():
             flag = self.overflowed[owner].zero_()
             if params:
-                unscale_each(gradients_of(params), flag, inverse)
+                self._unscale(params, flag, inverse)
                 fresh.append(flag * (1 - self._stale[owner]) if owner in self._stale else flag)
         if fresh:
             self._scaler.halve(torch.stack(fresh).max() if len(fresh) > 1 else fresh[0])
+
+    def _unscale(self, params: list[Tensor], overflowed: Tensor, inverse: Tensor) -> None:
+        unscale_each(gradients_of(params), overflowed, inverse)
+        if self.sharded:
+            torch.distributed.all_reduce(overflowed, torch.distributed.ReduceOp.MAX)
 
     def note_divisor(self, divisor: Tensor | None) -> None:
         """An update leaves narrow gradients as they are, since their true values might not fit."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from harness.internals.distributed import local
 from harness.internals.pytorch import SkipsByItself, lasting_like
 from harness.optim.passes import followed, placed_like
 from harness.optim.tables import Batch, Row, capturing, group_rows
@@ -83,7 +84,7 @@ class OnePassOptimizer(SkipsByItself, Optimizer):
         copies = copies or {}
         for number, group in enumerate(self.param_groups):
             params = [param for param in group["params"] if param.grad is not None]
-            grads = [param.grad for param in params]
+            grads = [local(param.grad) for param in params]
             batches, rest = self._sorted(number, params, grads, copies)
             for batch in batches:
                 batch.addresses[1] = tuple(map(Tensor.data_ptr, map(grads.__getitem__, batch.members)))
@@ -105,7 +106,7 @@ class OnePassOptimizer(SkipsByItself, Optimizer):
         def signature() -> list[Any]:
             states = [tensor for state in map(self.state.__getitem__, params) for tensor in state.values()]
             twins = [twin for known in (self.masters, copies) if known for twin in map(known.get, params)]
-            addresses = [tensor.data_ptr() for tensor in (*params, *states, *twins) if tensor is not None]
+            addresses = [local(tensor).data_ptr() for tensor in (*params, *states, *twins) if tensor is not None]
             return [self._moments(group), *addresses, *map(_FORM, grads), *map(Tensor.stride, grads)]
 
         if any(grad.is_sparse or grad.is_complex() for grad in grads):
@@ -126,7 +127,7 @@ class OnePassOptimizer(SkipsByItself, Optimizer):
             row.append(self.masters[param])
         elif param in copies:
             row.append(param)
-        return row
+        return list(map(local, row))
 
     def _launch(
         self,
@@ -164,9 +165,10 @@ class OnePassOptimizer(SkipsByItself, Optimizer):
     def _run_in_torch(
         self, group: Group, param: Tensor, divisor: Tensor | None, skip: Tensor | None, write_back: bool
     ) -> None:
-        stored_grad = param.grad
-        assert stored_grad is not None
-        state, master = self.state[param], self.masters.get(param)
+        assert param.grad is not None
+        stored_grad, true_values = local(param.grad), _holds_true_values(param)
+        state = {name: local(each) for name, each in self.state[param].items()}
+        master, param = self.masters.get(param), local(param)
         undo = []
         if skip is not None and param.is_cpu:
             if skip.item():
@@ -177,7 +179,7 @@ class OnePassOptimizer(SkipsByItself, Optimizer):
         grad = stored_grad.to(dtype)
         if divisor is not None:
             grad = grad * divisor.to(dtype).reciprocal()
-            if write_back and _holds_true_values(param):
+            if write_back and true_values:
                 stored_grad.copy_(grad)
         if master is not None:
             master.copy_(followed(master, param))

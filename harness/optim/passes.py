@@ -1,10 +1,12 @@
 """Passes over many tensors: one kernel launch where Triton can run, torch operations elsewhere."""
 
 from collections.abc import Callable, Iterable, Sequence
+from itertools import filterfalse
 
 import torch
 from torch import Tensor
 
+from harness.internals.distributed import is_sharded, local
 from harness.optim.tables import Batch, Row, group_rows
 
 
@@ -24,8 +26,15 @@ def _left_by(launch: Callable[[Batch], bool], *columns: Iterable[Tensor]) -> lis
 
 
 def total_norm(tensors: Iterable[Tensor], divisor: Tensor | None, device: torch.device) -> Tensor:
-    """The fp32 L2 norm of `tensors / divisor`. It is NaN if any element is not finite, so it is the overflow check."""
-    squares = []
+    """The fp32 L2 norm of `tensors / divisor`. It is NaN if any element is not finite, so it is the overflow check.
+
+    If any is sharded, every rank must ask, and gets the same.
+    """
+    tensors, squares = list(tensors), []
+    if any(map(is_sharded, tensors)):
+        parts = total_norm(map(local, filter(is_sharded, tensors)), divisor, device).square()
+        torch.distributed.all_reduce(parts)
+        return (parts + total_norm(filterfalse(is_sharded, tensors), divisor, device).square()).sqrt()
 
     def launch(batch: Batch) -> bool:
         sums = torch.empty(batch.chunks().size(0), dtype=torch.float32, device=device)

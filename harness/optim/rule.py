@@ -12,9 +12,8 @@ from torch.optim import Optimizer
 from harness.internals.patching import override, undo_all
 from harness.internals.pytorch import count_as_stepped, multiply_each, zero_each
 from harness.optim.counters import Counters, not_finite
-from harness.optim.gradients import Gradients, gradients_of
+from harness.optim.gradients import Gradients, gradients_of, norm_of
 from harness.optim.one_pass import Copies, parameters_of
-from harness.optim.passes import total_norm
 from harness.optim.statistics import RunningStatistics
 from harness.optim.stepping import Stepper
 
@@ -115,8 +114,8 @@ class UpdateRule:
             return
         self.gradients.reveal()
         gradients, again = gradients_of(parameters_of(optimizer)), optimizer in self._measured
-        norm = total_norm(gradients, None, self.device) if again else self._measure(optimizer)
-        if self.device.type == "cpu":  # to the last bit as stock Lightning does
+        norm = norm_of(parameters_of(optimizer), None, self.device) if again else self._measure(optimizer)
+        if self.device.type == "cpu" and not self.gradients.sharded:  # to the last bit as stock Lightning does
             nn.utils.clip_grad_norm_(parameters_of(optimizer), limit)
         elif gradients:
             multiply_each(gradients, _clip_factor(norm, limit))
@@ -125,7 +124,11 @@ class UpdateRule:
     def clip_by_value(self, optimizer: Optimizer, limit: float) -> None:
         self.gradients.reveal()
         self._measure(optimizer)
-        nn.utils.clip_grad_value_(parameters_of(optimizer), limit)
+        if self.gradients.sharded:
+            for gradient in gradients_of(parameters_of(optimizer)):
+                gradient.clamp_(-limit, limit)
+        else:
+            nn.utils.clip_grad_value_(parameters_of(optimizer), limit)
         if self.scaler.scale is None:  # under a loss scale, an infinity says nothing about the true value
             self._clamped.add(optimizer)
 
@@ -245,7 +248,7 @@ class UpdateRule:
         norm = self.counters.norms[optimizer]
         if optimizer not in self._measured:
             divisor = self.scaler.scale if self.gradients.raw else None
-            norm.copy_(total_norm(gradients_of(parameters_of(optimizer)), divisor, self.device))
+            norm.copy_(norm_of(parameters_of(optimizer), divisor, self.device))
         if not final:
             self._measured.add(optimizer)
         return norm
@@ -254,7 +257,7 @@ class UpdateRule:
         """1.0 if an element is not finite. Finite ones whose norm is beyond fp32 are stepped on, as in stock."""
         norm = self._measure(optimizer, final=True)
         if optimizer in self._clamped:
-            norm = total_norm(gradients_of(parameters_of(optimizer)), None, self.device)
+            norm = norm_of(parameters_of(optimizer), None, self.device)
         overflow = norm.isnan().float()
         noted = not self.gradients.raw and self.scaler.scale is not None
         return torch.maximum(overflow, self.gradients.overflowed[optimizer]) if noted else overflow

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim import LBFGS, SGD, Adam, AdamW, Optimizer
 
+from harness.internals.distributed import is_sharded
 from harness.internals.names import available
 from harness.internals.patching import override, undo_all
 from harness.internals.pytorch import count_as_stepped, grad_of, step_hooks
@@ -71,7 +72,9 @@ class Stepper:
         if self.sparse or not can_fuse(optimizer):
             return "host"
         self._engine = None if hooked else self._engine or engine_for(optimizer)
-        return "one pass" if self._engine and suits_engine(optimizer) else "fused"
+        if self._engine and suits_engine(optimizer):
+            return "one pass"
+        return "host" if any(map(is_sharded, self.parameters)) else "fused"
 
     @property
     def description(self) -> str:
