@@ -15,6 +15,7 @@ from harness.errors import either, require, unknown
 from harness.internals.overhead import QuickHookNames
 from harness.models.catalogue import find_network
 from harness.modules import objective
+from harness.modules.accumulation import weight_in_update
 from harness.modules.manual import ManualModule
 from harness.modules.recipe import (
     SCHEDULES,
@@ -61,6 +62,7 @@ class Classifier(QuickHookNames, ManualModule):
     """
 
     compiled_methods = ("_loss", "_logits")
+    _on_several_devices = False
     exact_targets = True  # the loss is in fp32, so they are not rounded to the weights' precision as the inputs are
 
     def __init__(
@@ -143,8 +145,10 @@ class Classifier(QuickHookNames, ManualModule):
         return self._logits(inputs)
 
     def _logits(self, inputs: Tensor) -> Tensor:
-        logits = self.network(inputs)
-        logits = getattr(logits, "logits", logits)  # networks with auxiliary heads return several
+        outputs = self.network(inputs)
+        logits = getattr(outputs, "logits", outputs)  # networks with auxiliary heads return several
+        if self._on_several_devices and isinstance(outputs, tuple):  # DDP waits for a gradient of every weight
+            logits = logits + sum(each[:0].sum() for each in outputs[1:] if each is not None)
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
         return objective.in_own_units(logits, self.target_scale) if self.target_scale else logits
 
@@ -169,7 +173,8 @@ class Classifier(QuickHookNames, ManualModule):
         self.log("train/loss", loss)
         if self.task != "multi_label" or self._task_is_open:
             self.log("train/mae" if self.task == "regression" else "train/acc", score)
-        return loss
+        weight = weight_in_update(self.trainer, batch_idx)
+        return loss if weight == 1 else loss * weight
 
     def _watch_targets(self, labels: Tensor) -> None:
         """A user's data does not say its task. Numbers are never guessed."""
@@ -211,10 +216,8 @@ class Classifier(QuickHookNames, ManualModule):
 
     def _evaluate(self, stage: str, inputs: Tensor, labels: Tensor, batch_idx: int) -> None:
         outputs = self(inputs)
-        if batch_idx == 0:
-            self._batches = []
-            if self._task_is_open:
-                self._watch_targets(labels)
+        if batch_idx == 0 and self._task_is_open:
+            self._watch_targets(labels)
         kept: tuple[Tensor, ...] = (labels.clone(), outputs.clone())
         if self.task == "single_label" and labels.ndim < outputs.ndim:
             kept = self._score_classes(stage, outputs, labels)
@@ -235,6 +238,11 @@ class Classifier(QuickHookNames, ManualModule):
             self.log(f"{stage}/top5", self.top5)
         scores = logits.softmax(dim=1) if logits.shape[1] <= MOST_SCORED_CLASSES else losses.new_empty(len(labels), 0)
         return labels.clone(), choices, losses, scores
+
+    def on_validation_epoch_start(self) -> None:
+        self._batches = []
+
+    on_test_epoch_start = on_validation_epoch_start
 
     def on_validation_epoch_end(self) -> None:
         self._conclude("val")
@@ -288,7 +296,7 @@ class Classifier(QuickHookNames, ManualModule):
 
     def on_train_start(self) -> None:
         """A resumed run follows today's `lr` and length. A rate that something else set stays."""
-        self._last_step = self.trainer.estimated_stepping_batches
+        self._last_step, self._on_several_devices = self.trainer.estimated_stepping_batches, self.trainer.world_size > 1
         schedulers = [config.scheduler for config in self.trainer.lr_scheduler_configs]
         own = next((each for each in schedulers if isinstance(each, Schedule)), None)
         if self.global_step and self._rate_changed and (own or not schedulers):

@@ -13,6 +13,7 @@ from torch.optim.swa_utils import AveragedModel
 from torch.utils.data import DataLoader, TensorDataset
 
 from harness import Classifier
+from tests.helpers import TINY, flat, relative_error, run, weights
 
 
 class Logged(Logger):
@@ -142,3 +143,12 @@ def test_it_loads_when_nested_copied_or_pickled():
         target = make(AveragedModel(Classifier("simple_cnn")))
         target.load_state_dict(source.state_dict())
         torch.testing.assert_close(target.module.network.state_dict(), source.module.network.state_dict())
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "fused_adam"])
+def test_accumulated_batches_make_the_update_of_one_batch_of_their_samples(optimizer):
+    """The epoch's last update has a batch of 8 and one of 4."""
+    line = f"fit {TINY} --model tests.memory.test_micro_batches.Flat --data.samples 44 --optimizer {optimizer}"
+    line += " --trainer.max_epochs 2"
+    whole, added = run(f"{line} --batch_size 32"), run(f"{line} --batch_size 8 --trainer.accumulate_grad_batches 4")
+    assert relative_error(flat(weights(added.folder)), flat(weights(whole.folder))) < 1e-5

@@ -29,6 +29,7 @@ class ImageLoader:
         sizes: The height and width of each of `pixels`, for cropping.
         padded: Evaluation repeats its first samples until every rank has as many.
         chosen: The positions in the split that this rank evaluates, in place of its turns.
+        fixed_count: This rank's samples in an epoch, in a run that began on another number of devices.
         sample: An empty list here gets the first few images and labels, to be looked at.
         position: For training, gives the epoch and the number of its batches already done.
     """
@@ -45,16 +46,17 @@ class ImageLoader:
     labelled: bool = True
     padded: bool = False
     chosen: Sequence[int] | None = None
+    fixed_count: int | None = None
     pipeline: Pipeline | None = None
     sample: list[Tensor] | None = None
     sizes: np.ndarray = field(default_factory=lambda: np.empty((0, 2)))
     _ahead: dict[int | None, Future[Tensor]] = field(default_factory=dict, init=False)
 
     @cached_property
-    def _count(self) -> int:
+    def count(self) -> int:
         """This rank's samples in an epoch."""
-        if self.chosen is not None:
-            return len(self.chosen)
+        if self.chosen is not None or self.fixed_count:
+            return self.fixed_count or len(self.chosen or ())
         if self.position is None:
             return len(range(0 if self.padded else self.rank, len(self.split), self.world_size))
         count = len(self.split) // self.world_size
@@ -63,7 +65,7 @@ class ImageLoader:
         return count - left_over if self.drop_last or left_over == 1 else count
 
     def __len__(self) -> int:
-        return -(-self._count // self.batch_size)
+        return -(-self.count // self.batch_size)
 
     def __iter__(self) -> Iterator[Any]:
         batches = self._batches()
@@ -93,8 +95,8 @@ class ImageLoader:
         plan = self.maker.augmentation.plan(self.split, None if epoch is None else (self.seed, epoch))
         if self.chosen is not None:
             return plan[list(self.chosen)]
-        plan = torch.cat([plan, plan[: self.world_size]]) if self.padded else plan
-        return plan[self.rank :: self.world_size][: self._count].contiguous()
+        plan = torch.cat([plan, plan[: 2 * self.world_size]]) if self.padded or self.fixed_count else plan
+        return plan[self.rank :: self.world_size][: self.count].contiguous()
 
     def _staged(self, plan: Tensor, epoch: int, done: int) -> Iterator[tuple[Tensor, Tensor]]:
         """Batches whose images are first fetched from the host, or that go through the pipeline."""
