@@ -55,7 +55,8 @@ class ModePrecision(Precision):
         self.counters: Counters | None = None
         self.copies: WorkingCopies | None = None
         self.scaler: ScalerView | None = None
-        self.in_backward = self._autograd_adds = self._gradients_read = False
+        self.shards: Any = None  # set while the module is sharded
+        self.in_pieces = self.in_backward = self._autograd_adds = self._gradients_read = False
         self._arithmetic: Arithmetic | None = None
         self._hooks: TrueGradientHooks | None = None
         self._undo = ExitStack()
@@ -146,7 +147,9 @@ class ModePrecision(Precision):
 
         params, self._gradients_read = list(self.trainer.lightning_module.parameters()), False
         try:
-            with hearing_reads(params, before_read) if lent or self.mode.masters else nullcontext():
+            with (
+                hearing_reads(params, before_read) if lent or (self.mode.masters and not self.shards) else nullcontext()
+            ):
                 yield
         finally:
             for param in params:
@@ -164,16 +167,13 @@ class ModePrecision(Precision):
     @property
     def gradients_may_stay_narrow(self) -> bool:
         """Whatever is added to a half-precision gradient is rounded to it, and a small term is lost."""
-        added_to = self._autograd_adds or self.trainer.accumulate_grad_batches > 1
+        added_to = self._autograd_adds or self.in_pieces or self.trainer.accumulate_grad_batches > 1
         return self.mode.masters and not added_to and not self.gradients_watched
 
     def backward(  # type: ignore[override]
         self, tensor: Tensor, model: LightningModule, optimizer: Any, *args: Any, **kwargs: Any
     ) -> None:
-        def run(scaled: Tensor) -> None:
-            with override(self, "in_backward", True), self._hooks.scaled() if self._hooks else nullcontext():
-                model.backward(scaled, *args, **kwargs)
-
+        run = partial(self._run_backward, lambda scaled: model.backward(scaled, *args, **kwargs))
         if self.mode.masters and self.copies and self.copies.of:
             self._autograd_adds = reached_by_autograd(tensor, self.copies.of)
         assert self._arithmetic is not None
@@ -182,6 +182,17 @@ class ModePrecision(Precision):
             by_hand = not model.automatic_optimization and self.loss_scale
             if by_hand and not all(stepper.calls_closure_first for stepper in self.rule.steppers):
                 self.rule.blank_overflows()  # as SAM's first_step, such an optimizer may move weights outside `step`
+
+    def backward_piece(self, loss: Tensor) -> None:
+        """Only adds to the gradients. The `backward` of the batch's last piece does the checks for all."""
+        assert self._arithmetic is not None
+        with self._arithmetic.outside_forward():
+            self.rule.gradients.prepare()
+            self._run_backward(self.trainer.lightning_module.backward, self.rule.scaler.scaled(loss))
+
+    def _run_backward(self, run: Callable[[Tensor], None], scaled: Tensor) -> None:
+        with override(self, "in_backward", True), self._hooks.scaled() if self._hooks else nullcontext():
+            self.shards.backward(scaled, run) if self.shards else run(scaled)
 
     def optimizer_step(  # type: ignore[override]
         self, optimizer: Optimizer, model: LightningModule, closure: Callable[[], Any], **kwargs: Any

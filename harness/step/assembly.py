@@ -22,6 +22,7 @@ class StepAssembly:
 
     Args:
         given: The arguments for Lightning's Trainer, with `plugins` as a list. They get the precision.
+        saving_memory: `micro_batch` and `recompute`, by name.
 
     Attributes:
         precision: None if something else is in charge, and so the speed-ups and health checks are off.
@@ -37,11 +38,16 @@ class StepAssembly:
         compile: bool,
         channels_last: bool | None,
         tf32: bool | None,
+        saving_memory: dict[str, Any],
     ) -> None:
+        if hasattr(given["strategy"], "shards"):  # its weights move on every step, and must be contiguous
+            for name, value in {"cuda_graph": cuda_graph, "compile": compile, "channels_last": channels_last}.items():
+                require(not value, f"{setting(name, True)} cannot apply under fsdp2. Drop one.")
+            cuda_graph = channels_last = False
         may_autotune = given.get("benchmark") is None and not given.get("deterministic")
         self._switches = Switches(channels_last, tf32, may_autotune)
         self._asked = {"loss_scale": loss_scale, "keep_fp32": keep_fp32, "cuda_graph": cuda_graph, "compile": compile}
-        self._asked |= {"channels_last": channels_last, "tf32": tf32 is not None}
+        self._asked |= {"channels_last": channels_last, "tf32": tf32 is not None} | saving_memory
         self._asked["precision"] = "master" in str(precision).lower() or str(precision).upper() == "O2"
         self.precision: ModePrecision | None = None
         if rival := _rival_precision(precision, given["plugins"], given.get("strategy", "auto")):
@@ -54,6 +60,7 @@ class StepAssembly:
         scale = None if loss_scale is None else read_loss_scale(loss_scale)
         self.precision = ModePrecision(mode, scale, keep_fp32, Observers.of)
         self._replay = Replay(self.precision, cuda_graph, compile, channels_last is None, may_autotune)
+        self._replay.whole_steps = not any(saving_memory.values())
         given["plugins"] = [self.precision, *given["plugins"]]
 
     def _refuse_own_options(self, reason: str) -> None:
@@ -81,6 +88,7 @@ class StepAssembly:
         rule, account = getattr(precision, "rule", None), precision and self._replay.account
         environment: dict[str, Any] = self._switches.used | {"cuda_graph": False, "compile": False}
         environment |= {name: environment[name] or used for name, used in (account.used if account else {}).items()}
+        environment["sharded"] = hasattr(trainer.strategy, "shards")
         environment["emulated"] = bool(precision and precision.mode.half and trainer.strategy.root_device.type == "cpu")
         return {
             "precision": precision.mode.name if precision else trainer.precision,

@@ -53,7 +53,7 @@ class Replay:
     ) -> None:
         self.precision, self.cuda_graph, self.compile = precision, cuda_graph, compile
         self.choose_layout, self.may_autotune = choose_layout, may_autotune
-        self.account = Account()
+        self.account, self.whole_steps = Account(), True
         self._installed = False
         self._settings: Any = None
         self._networks: Networks | None = None
@@ -105,7 +105,7 @@ class Replay:
         )
         self.undo.callback(self._autotuning.close)
         self.undo.enter_context(ignoring("Grad strides do not match"))  # DDP's, of 1×1 kernels
-        if graphs and fitting and has_fixed_python(module) and not distributed:
+        if graphs and fitting and self.whole_steps and has_fixed_python(module) and not distributed:
             self._replay_whole_steps(trainer, module, settings, compiling)
         if not compiled_by_user(module):
             self._replay_networks(module, settings, compiling)

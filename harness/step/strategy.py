@@ -1,6 +1,6 @@
 """The Strategy that owns a step. Its overrides go in front of whichever Strategy Lightning or the user chose."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -21,11 +21,12 @@ _WITH_OWN_PRECISION = (strategies.DeepSpeedStrategy, strategies.XLAStrategy, str
 
 
 def takes_modes(strategy: object) -> bool:
-    """Sharded strategies and XLA bring precision plugins of their own. A name that is unknown is left to Lightning."""
+    """Lightning's sharded strategies and XLA bring precision plugins of their own. An unknown name is left to it."""
     kind = type(strategy)
     if isinstance(strategy, str):
         kind = StrategyRegistry[strategy.lower()]["strategy"] if strategy.lower() in StrategyRegistry else DDPStrategy
-    return issubclass(kind, DDPStrategy | SingleDeviceStrategy) and not issubclass(kind, _WITH_OWN_PRECISION)
+    usual = issubclass(kind, DDPStrategy | SingleDeviceStrategy) and not issubclass(kind, _WITH_OWN_PRECISION)
+    return usual or hasattr(kind, "shards")
 
 
 class OwnsStep(Strategy):
@@ -85,6 +86,17 @@ class OwnsStep(Strategy):
     def _run(self, step: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
         with self.no_waits.logging(), self.replay.replaying():
             return step(*args, **kwargs)
+
+    def rehearse(self, hook: str, *args: Any) -> None:
+        """Runs a step and its backward pass eagerly, past DDP and with none of Lightning's hooks."""
+        wrapped, self.model = self.model, self.lightning_module
+        try:
+            output = getattr(super(), hook)(*args)
+        finally:
+            self.model = wrapped
+        loss = output.get("loss") if isinstance(output, Mapping) else output
+        if hook == "training_step" and loss is not None:
+            self.precision_plugin.backward_piece(loss)  # type: ignore[attr-defined]
 
     def on_train_end(self) -> None:
         super().on_train_end()

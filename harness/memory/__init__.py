@@ -1,0 +1,1 @@
+"""Fitting a step into the memory that there is."""
