@@ -25,6 +25,9 @@ from harness.callbacks import GpuMemory, StepTimer, bottleneck
 from harness.checkpoint.resuming import Resuming
 from harness.checkpoint.storage import AtomicCheckpointIO
 from harness.cluster.evaluation import ExactEvaluation
+from harness.cluster.fsdp2 import FSDP2Strategy
+from harness.cluster.noise import OwnNoise
+from harness.cluster.redealing import Redealing
 from harness.data.interface import is_streamed
 from harness.errors import require
 from harness.features.averaging import MovingAverage
@@ -33,6 +36,9 @@ from harness.features.pitfalls import Pitfalls
 from harness.features.thawing import Thawing
 from harness.internals.connectors import defaults_from_environment, report_from_workers
 from harness.internals.patching import ignoring
+from harness.memory.advice import MemoryAdvice
+from harness.memory.micro_batches import MicroBatches
+from harness.memory.recompute import Recompute
 from harness.scoped import Scoped
 from harness.step.assembly import StepAssembly
 from harness.step.observers import mark_passive
@@ -82,6 +88,8 @@ class Trainer(pl.Trainer):
         channels_last: By default wherever it is safe and helps. True converts the module's own weights.
         tf32: Let fp32 convolutions and matrix products round to TF32. By default torch's choice, convolutions only.
         health_checks: Stop when training has diverged. If false, steps that overflow are still skipped.
+        micro_batch: The most samples that go through the module at once, or auto. A batch still makes one update.
+        recompute: Save memory by running blocks again in the backward pass: the repeated ones, or those named.
         ema: The decay of a moving average of the weights, such as 0.999. The average is what is evaluated and kept.
     """
 
@@ -100,6 +108,8 @@ class Trainer(pl.Trainer):
         tf32: bool | None = None,
         health_checks: TrainingOnly[bool] = True,
         ema: TrainingOnly[float | None] = None,
+        micro_batch: int | Literal["auto"] | None = None,
+        recompute: TrainingOnly[bool | Sequence[str] | str] = False,
         # The rest are Lightning's, written out for editors and LightningCLI.
         accelerator: str | Accelerator = "auto",
         strategy: str | Strategy = "auto",
@@ -144,21 +154,33 @@ class Trainer(pl.Trainer):
     ) -> None:
         given = {name: value for name, value in locals().items() if name in _LIGHTNINGS and name != "precision"}
         given |= {"callbacks": as_list(callbacks), "plugins": as_list(plugins)}
+        given["strategy"] = FSDP2Strategy() if str(strategy).lower() == "fsdp2" else strategy
         timers = [each for each in given["callbacks"] if isinstance(each, _TIMERS)]
         given["callbacks"] = [each for each in given["callbacks"] if not isinstance(each, _TIMERS)]
         timers += [kind() for kind in _TIMERS if not barebones and not any(isinstance(each, kind) for each in timers)]
         for timer in timers:
             if isinstance(timer, StepTimer):
                 timer._is_streamed = is_streamed
-        require(ema is None or takes_modes(strategy), "ema needs the whole model on each device. Use ddp, or drop it.")
+        require(ema is None or takes_modes(strategy), "ema cannot apply under this strategy. Use ddp or fsdp2.")
         self.ema, self.record, self._pitfalls = ema, Record(), Pitfalls()
-        self.is_filler_batch = False
+        self.is_filler_batch, self.redealing = False, Redealing()
         first: list[Callback] = [self.record]
-        last: list[Callback] = [Resuming(), ExactEvaluation(), self._pitfalls]
+        last: list[Callback] = [
+            self.redealing,
+            Resuming(),
+            OwnNoise(),
+            ExactEvaluation(),
+            self._pitfalls,
+            MemoryAdvice(),
+        ]
         last += [] if ema is None else [MovingAverage(ema)]
+        self.micro_batches = None if micro_batch is None else MicroBatches(micro_batch)
+        self.recompute = Recompute(as_list(recompute)) if recompute else None
+        last += filter(None, (self.micro_batches, self.recompute))
+        saving = {"micro_batch": micro_batch, "recompute": recompute}
         with notices.collected(self.record.notices):
             self._step = step = StepAssembly(
-                given, precision, loss_scale, as_list(keep_fp32), cuda_graph, compile, channels_last, tf32
+                given, precision, loss_scale, as_list(keep_fp32), cuda_graph, compile, channels_last, tf32, saving
             )
             super().__init__(**given)
             if step.attach(self):
@@ -200,6 +222,8 @@ class Trainer(pl.Trainer):
             "manual_optimization": module is not None and not module.automatic_optimization,
             "steps": self.global_step + self._pitfalls.count_raw_steps(self),
             "ema": self.ema,
+            "micro_batch": self.micro_batches and self.micro_batches.size,
+            "recompute": self.recompute.blocks if self.recompute else [],
             "metrics": record.metrics | memory,
             "train_seconds": record.train_seconds,
             "timed_from_step": record.first_step,

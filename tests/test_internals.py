@@ -111,11 +111,25 @@ def stocks_weights(feature):
     return flat(train(L.Trainer, feature).state_dict())
 
 
+ASKED_FOR = {"micro-batches": {"micro_batch": 2}, "sharding": {"strategy": "fsdp2"}}
+
+
+@pytest.mark.parametrize(("feature", "name"), [each for each in NAMES if each[0] in ASKED_FOR])
+def test_an_option_that_needs_a_missing_name_is_refused(feature, name, monkeypatch):
+    lose(name, monkeypatch)
+    trainer = quiet_trainer(harness.Trainer, max_steps=1, **ASKED_FOR[feature])
+    with pytest.raises(ValueError, match="cannot work with this version"):
+        trainer.fit(Logs())
+    assert f"lacks {name}" in trainer.summary["notices"][0]
+
+
 def patched():
     return torch.autograd._engine_run_backward, torch.Tensor.register_hook, dict(vars(torch.nn.Parameter))
 
 
-@pytest.mark.parametrize(("feature", "name"), [each for each in NAMES if each[0] not in ("spawning", "cuda graphs")])
+@pytest.mark.parametrize(
+    ("feature", "name"), [each for each in NAMES if each[0] not in ("spawning", "cuda graphs", *ASKED_FOR)]
+)
 def test_without_a_private_name_the_run_has_stocks_weights_and_one_true_notice(feature, name, monkeypatch):
     if feature in ("replay", "core"):
         monkeypatch.setattr(recorder, "recorder_for", TapeRecorder)

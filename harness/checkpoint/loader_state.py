@@ -13,9 +13,17 @@ import torch
 from torch import Tensor
 from torch.utils import data
 
+from harness.cluster.redealing import RedealtSampler
+
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 # Iterating over these changes nothing but their generator.
-_STATELESS = (data.SequentialSampler, data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
+_STATELESS = (
+    data.SequentialSampler,
+    data.RandomSampler,
+    data.SubsetRandomSampler,
+    data.WeightedRandomSampler,
+    RedealtSampler,
+)
 _DEPTH = 5
 
 

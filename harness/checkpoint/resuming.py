@@ -105,10 +105,7 @@ class Resuming(Scoped):
         )
         if position.epoch > (trainer.max_epochs or 0) > 0:  # Lightning refuses that
             return False
-        if states and len(states) != trainer.world_size:
-            notice(f"The checkpoint was saved on {len(states)} device(s), so its epoch and random state are not kept.")
-            return False
-        self.position, self._saved = position, states[trainer.global_rank] if states else {}
+        self.position, self._saved = position, states[trainer.global_rank % len(states)] if states else {}
         self._epoch_over = not position.batch
         self.undo.callback(
             position.restore(trainer, self._restoring, self._repeating_epoch_start, self._replaying_loaders)

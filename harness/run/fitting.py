@@ -61,8 +61,6 @@ class Fitting(Callback):
         return list(filter(None, (self, self.last_step, MisspeltTags(), self.monitor, self.saver)))
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        devices = len((self.origin.checkpoint or {}).get("random_states", ())) or trainer.world_size
-        require(devices == trainer.world_size, f"This run must continue on {devices} device(s), as it began.")
         trainer.should_stop = not self.work_left
 
     @property

@@ -8,14 +8,13 @@ from typing import Any
 import fsspec
 import jsonargparse
 import lightning
-import torch
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
 from harness.callbacks import bottleneck
 from harness.config.parser import Config
 from harness.data.interface import data_info, is_streamed
 from harness.errors import HarnessError, InputError, Interrupted, OutOfMemory, users_frames
-from harness.precision.modes import MODES, Mode
+from harness.memory.advice import is_out_of_memory
 from harness.trainer import Trainer
 
 _CHECKING = tuple(package.__path__[0] for package in (lightning, fsspec, jsonargparse))
@@ -34,7 +33,7 @@ def summarise(config: Config, trainer: Trainer, data: object, error: BaseExcepti
         "model": config.model_choice.name,
         "data": {"source": config.data_choice and config.data_choice.name}
         | (about and about | {"resident_mib": info.resident_mib}),
-        "batch_size": config.batch_size,
+        "batch_size": trainer.redealing.batch_size or config.batch_size,
         "bottleneck": bottleneck.bottleneck(summary["timing"], summary["environment"], is_streamed(data)),
     }
 
@@ -61,13 +60,10 @@ def explained(error: BaseException, config: Config) -> BaseException:
         return Interrupted(15)
     if _is_complaint(error):
         return InputError(" ".join(str(error).split()))
-    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
-        mode, size = config.mode, config.batch_size
-        lighter = [other.name for other in MODES if _bytes(other) < _bytes(mode)]
+    if is_out_of_memory(error):
+        size, advice = config.batch_size, getattr(error, "__notes__", ["The model or its data did not fit the host."])
         return OutOfMemory(
-            f"Out of memory in {mode.name}{f' at batch size {size}' if size else ''}. Lower --batch_size "
-            f"(--trainer.accumulate_grad_batches keeps the effective size)"
-            + (f", or use a mode that needs less: {', '.join(lighter)}." if lighter else ".")
+            f"Out of memory in {config.mode.name}{f' at batch size {size}' if size else ''}. {advice[-1]}"
         )
     return error
 
@@ -82,9 +78,3 @@ def _is_complaint(error: BaseException) -> bool:
     )
     kinds = ValueError | TypeError | RuntimeError | ImportError
     return isinstance(error, MisconfigurationException) or (deliberate and isinstance(error, kinds))
-
-
-def _bytes(mode: Mode) -> tuple[int, int]:
-    """Activations, then weights with their masters: the order in which they matter for memory."""
-    compute, weights = (getattr(torch, name).itemsize for name in (mode.compute, mode.weights))
-    return compute, 4 if mode.masters else weights + (weights != compute)

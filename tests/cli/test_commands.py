@@ -252,9 +252,11 @@ def test_bad_input_gets_one_line_and_status_2(line, message, capsys):
     assert re.search(message, error), error
 
 
-def test_out_of_memory_names_the_batch_size_and_lighter_modes(capsys):
+def test_out_of_memory_names_the_batch_size_and_what_to_try(capsys):
     assert cli(f"fit --model {SUBJECTS}:Greedy --batch_size 24") == 1
-    assert re.search("Out of memory in 32 at batch size 24.*16-master", capsys.readouterr().err)
+    assert re.search(
+        "Out of memory in 32 at batch size 24.* weights .*bf16-mixed.*--micro_batch auto", capsys.readouterr().err
+    )
     assert summary()["status"] == "failed"
 
 
