@@ -1,5 +1,6 @@
 """Whose code a file holds."""
 
+import glob
 import inspect
 import os
 import site
@@ -37,6 +38,8 @@ def owner_of(file: str) -> Owner:
     installed = (*site.getsitepackages(), site.getusersitepackages())
     if file.startswith(installed) or not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts):
         return "library"
+    if any(any(each.parent.glob(f"{glob.escape(each.name)}-*.dist-info")) for each in Path(file).parents if each.name):
+        return "library"  # as after pip install --target
     generated = file.startswith("<") and not file.startswith(("<ipython", "<stdin", "<python-input"))
     pythons = (sysconfig.get_path("stdlib") + os.sep, sysconfig.get_path("scripts") + os.sep)
     return "framework" if generated or file.startswith(pythons) else "user"
