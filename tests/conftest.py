@@ -1,3 +1,4 @@
+import logging
 import os
 from pathlib import Path
 
@@ -10,6 +11,9 @@ from harness.notices import LOGGER
 settings.register_profile("quick", max_examples=25, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 torch.set_num_threads(1)
+# pytest gives a handler to each logger that does not propagate, and this one then has every trace written out.
+logging.getLogger("torch.__trace").propagate = True
+logging.getLogger("torch.__trace").setLevel(logging.WARNING)
 
 
 def pytest_collection_modifyitems(items):
