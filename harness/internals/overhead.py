@@ -15,7 +15,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from harness.internals.patching import Undo, mix_in, override, undo_all
+from harness.internals.patching import Undo, mix_in, override, set_attribute, undo_all
 from harness.internals.pytorch import copy_each
 
 _Base: Any = object
@@ -26,14 +26,12 @@ _BATCH_HOOKS = (
 )
 
 
-class QuickHookNames:
-    """Lightning sets the running hook's name 16 times a step, and nn.Module's `__setattr__` is slow."""
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "_current_fx_name":
-            self.__dict__[name] = value
-        else:
-            super().__setattr__(name, value)
+def _set_quickly(module: LightningModule, name: str, value: Any) -> None:
+    """Lightning sets the running hook's name up to 44 times a step, and nn.Module's `__setattr__` is slow."""
+    if name == "_current_fx_name":
+        module.__dict__[name] = value
+    else:
+        super(LightningModule, module).__setattr__(name, value)
 
 
 class _QuickEpochLoop(_Base):
@@ -86,6 +84,7 @@ def skip_empty_calls(trainer: Trainer, own_callbacks: Iterable[Callback]) -> Und
         for hook in _BATCH_HOOKS.split()
         if getattr(type(callback), hook) is getattr(Callback, hook) and hook not in vars(callback)
     ]
+    undos.append(set_attribute(LightningModule, "__setattr__", _set_quickly))
     profiler, nothing = trainer.profiler, nullcontext()  # type: ignore[attr-defined]
     if type(profiler) is PassThroughProfiler:
         undos.append(override(profiler, "profile", lambda action_name: nothing))
@@ -131,7 +130,7 @@ class QuickLog:
             self._checked[name] = call
             return None
         size = results._extract_batch_size(results[key], size, results[key].meta)
-        results.update_metrics(key, value.detach().clone(), size)
+        results.update_metrics(key, value.detach(), size)
         connector._current_fx = "training_step"
         return None
 

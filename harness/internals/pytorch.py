@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import cache
 from itertools import chain
-from operator import attrgetter
+from operator import attrgetter, is_
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -21,6 +21,7 @@ else:
     TorchDispatchMode = find("torch.utils._python_dispatch.TorchDispatchMode") or object
 __all__ = ["TorchDispatchMode"]
 
+_LAYER_HOOKS = attrgetter("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _GRADIENT_HOOKS = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 grad_of: Callable[[Tensor], Tensor | None] = Tensor.grad.__get__  # type: ignore[union-attr]
 set_grad: Callable[[Tensor, Any], None] = Tensor.grad.__set__  # type: ignore[union-attr]
@@ -68,17 +69,28 @@ def unscale_each(tensors: Sequence[Tensor], found_inf: Tensor, inverse: Tensor) 
             torch._amp_foreach_non_finite_check_and_unscale_(alike, found_inf, inverse)
 
 
-def has_hooks(module: nn.Module) -> bool:
-    own = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
-    return any(own) or nn.modules.module._has_any_global_hook()
+class LayerState:
+    """Everything that stock layers' forward passes depend on, but their tensors' values. It is quick to check."""
 
+    def __init__(self, layers: Iterable[nn.Module]) -> None:
+        self._layers = list(layers)
+        hooks = list(chain.from_iterable(map(_LAYER_HOOKS, self._layers)))
+        held = [table for each in self._layers for table in (each._parameters, each._buffers)]
+        self._tensors = [each for table in held for each in table.values() if each is not None]
+        tables = [*hooks, *held, *(table for each in self._layers for table in (vars(each), each._modules))]
+        self._views = [table.values() for table in tables]
+        self._objects, self._facts = self._read()
+        self.hooked = any(hooks) or self._facts[0] or self._facts[1]
 
-def module_state(module: nn.Module) -> list[Any]:
-    """Everything of its own that a stock layer's forward pass depends on, but its tensors' values."""
-    tensors = [each for each in (*module._parameters.values(), *module._buffers.values()) if each is not None]
-    facts = [(each.data_ptr(), each.requires_grad, has_gradient_hooks(each)) for each in tensors]
-    code = type(module), type(module).forward, has_hooks(module)
-    return [(*code, *facts), *vars(module).values(), *module._modules.values()]
+    def _read(self) -> tuple[list[Any], list[Any]]:
+        kinds, tensors = list(map(type, self._layers)), self._tensors
+        hooked = nn.modules.module._has_any_global_hook(), any_gradient_hooks(tensors)
+        objects = [*chain.from_iterable(self._views), *kinds, *map(attrgetter("forward"), kinds)]
+        return objects, [*hooked, *map(Tensor.data_ptr, tensors), *map(attrgetter("requires_grad"), tensors)]
+
+    def holds(self) -> bool:
+        objects, facts = self._read()
+        return facts == self._facts and len(objects) == len(self._objects) and all(map(is_, objects, self._objects))
 
 
 def stored_values(gradient: Tensor) -> Tensor:
@@ -110,10 +122,6 @@ def step_hooks(optimizer: Optimizer) -> list[Callable[..., Any]]:
 def gradient_hooks(tensor: Tensor) -> dict[int, Callable[..., Any]]:
     """Those of `register_hook`. Autograd reads this very dictionary."""
     return tensor._backward_hooks or {}
-
-
-def has_gradient_hooks(tensor: Tensor) -> bool:
-    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
 def any_gradient_hooks(tensors: Iterable[Tensor]) -> bool:

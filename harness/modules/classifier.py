@@ -12,7 +12,6 @@ from torchmetrics.classification import MulticlassAccuracy
 from harness.callbacks import cadence
 from harness.data.samples import Task
 from harness.errors import either, require, unknown
-from harness.internals.overhead import QuickHookNames
 from harness.models.catalogue import find_network
 from harness.modules import objective
 from harness.modules.accumulation import weight_in_update
@@ -35,7 +34,7 @@ from harness.ranks import gather
 _TOP = 5
 
 
-class Classifier(QuickHookNames, ManualModule):
+class Classifier(ManualModule):
     """Trains a network on (inputs, labels) batches, for a class, several labels or numbers.
 
     Its `state_dict` is the network's own.

@@ -13,7 +13,7 @@ from harness.graphs.budget import Budget
 from harness.graphs.networks import Networks
 from harness.graphs.obstacles import NotReplayable
 from harness.graphs.recorder import Pool, Replay
-from harness.internals.pytorch import has_gradient_hooks, has_hooks, module_state
+from harness.internals.pytorch import LayerState
 from harness.internals.trainer import Step, count_steps, logs_this_step
 from harness.optim.casting import map_tensors
 from harness.precision.plugin import ModePrecision
@@ -59,7 +59,7 @@ class WholeStep:
         self._graphs: dict[Hashable, _Graph] = {}
         self._eager_steps: dict[Hashable, int] = {}
         self._state: list[Any] = []
-        self._layers: list[nn.Module] = []
+        self._layers = LayerState([])
         self._suitable, self._unchecked = False, True
 
     @property
@@ -119,30 +119,22 @@ class WholeStep:
         if self._unchecked and self.precision.copies:
             self.precision.copies.refresh()
         self._unchecked = False
-        if len(state) != len(self._state) or not all(map(_same, state, self._state)):
+        if len(state) != len(self._state) or not all(map(_same, state, self._state)) or not self._layers.holds():
             self.release()
-            self._layers = list(self.module.wrapped_network.modules())  # type: ignore[union-attr]
-            self._state = self._read_state()
+            layers = list(self.module.wrapped_network.modules())  # type: ignore[union-attr]
+            self._state, self._layers = state, LayerState(layers)
             self._fruitless_changes += 1
-            self._suitable = self._is_suitable()
+            # Someone may have put a layer of their own into the network.
+            known = all(is_in(file_of(type(each)), "torch", "torchvision") for each in layers)
+            on_device = all(stepper.route != "host" for stepper in self.precision.rule.steppers)
+            self._suitable = known and on_device and not self._layers.hooked
 
     def _read_state(self) -> list[Any]:
         rule = self.precision.rule
         public = [value for name, value in vars(self.module).items() if name[0] != "_"]
         optimizers = [(id(each), each.route, each.settings(), len(each.parameters)) for each in rule.steppers]
         summary = (optimizers, self.precision.observers, self.trainer.gradient_clip_val, rule.key())
-        return [
-            summary,
-            *public,
-            self.module.wrapped_network,
-            *(item for layer in self._layers for item in module_state(layer)),
-        ]
-
-    def _is_suitable(self) -> bool:
-        # Someone may have put a layer of their own into the network.
-        known = all(is_in(file_of(type(each)), "torch", "torchvision") and not has_hooks(each) for each in self._layers)
-        on_device = all(stepper.route != "host" for stepper in self.precision.rule.steppers)
-        return known and on_device and not any(map(has_gradient_hooks, self.module.parameters()))
+        return [summary, *public, self.module.wrapped_network]
 
     @contextmanager
     def _stepping(self) -> Iterator[None]:
@@ -200,7 +192,8 @@ class WholeStep:
         watched, monitored = self.precision.observers.between_steps, self.precision.observers.monitored
         last = trainer.is_last_batch or trainer.global_step == trainer.max_steps
         if watched or last or logs_this_step(trainer) or monitored is None or monitored & graph.logs.tags:
-            graph.logs.repeat()
+            with trainer.strategy.no_waits.logging():  # type: ignore[attr-defined]
+                graph.logs.repeat()
         return map_tensors(Tensor.clone, graph.output) if watched else graph.output
 
 
