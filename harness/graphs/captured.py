@@ -12,10 +12,10 @@ from torch.autograd.graph import get_gradient_edge
 
 from harness.graphs.delivery import Gradients, Homes, as_own, copy_into, widened
 from harness.graphs.obstacles import NotReplayable
-from harness.graphs.recorder import Pool, Replay
+from harness.graphs.recorder import Pool, Replay, Rewinder
 from harness.graphs.settings import Settings
 from harness.internals.autograd import storage_id, version
-from harness.internals.pytorch import copy_each
+from harness.internals.pytorch import add_each, copy_each
 
 # The outputs that a backward pass brings gradients for.
 Pattern = tuple[int, ...]
@@ -39,6 +39,26 @@ class Slot:
     def lease(self) -> Lease:
         self._lease = weakref.ref(lease := Lease())
         return lease
+
+
+class Memory:
+    """What a network's traces share: its slots, the homes of its gradients, and its graphs by trace, slot and sizes."""
+
+    def __init__(self, most_graphs: int) -> None:
+        self.most_graphs, self.slots, self.homes = most_graphs, list[Slot](), Homes()
+        self.graphs: dict[tuple, Captured] = {}
+        self.adds = False
+
+    def start_adding(self) -> None:
+        """Later graphs can add to the gradients that earlier calls have left."""
+        self.adds, self.graphs = True, {}
+        for slot in self.slots:
+            slot.backward_pool = Pool()
+
+    def release(self) -> None:
+        self.graphs.clear()
+        self.slots.clear()
+        self.homes.abandon()
 
 
 class Run:
@@ -91,8 +111,10 @@ class Plan:
         narrowed: Copied in as half precision in this layout, which is all that the graph wants of them.
         state: Outlive the call, and may be written without a sign, as BatchNorm's statistics are.
         written: Of those, the ones whose values from before the call a recomputation needs.
+        adds: The gradients may have to be added to those in their homes, as when a network is called twice a step.
         apart: Backward gets a pool of its own, and so leaves the activations for another pass.
         uncopied: The weights' gradients stay in that pool, which saves a copy and lets them stay narrow.
+        rewinder: Lets checkpointed regions draw their random numbers again.
     """
 
     in_place: list[int]
@@ -101,17 +123,25 @@ class Plan:
     state: list[int]
     written: list[int]
     patterns: Collection[Pattern]
+    adds: bool
     apart: bool
     uncopied: bool
+    rewinder: Rewinder | None
 
 
 class Backward:
-    """`weights` and `others` are the positions of the inputs that get gradients."""
+    """`weights` and `others` are the positions of the inputs that get gradients.
+
+    Attributes:
+        put, add: If they are set, one of them has to follow the replay, and takes the weights' gradients home.
+    """
 
     def __init__(self, replay: Replay, seeds: list[Tensor], of_weights: dict[int, Any], others: dict[int, Any]) -> None:
         self.replay, self.seeds, self.others = replay, seeds, others
         self.weights, self.lent = list(of_weights), list(of_weights.values())
         self.addresses, self.storages = list(map(Tensor.data_ptr, self.lent)), list(map(storage_id, self.lent))
+        self.put: Replay | None = None
+        self.add: Replay | None = None
 
 
 class Captured:
@@ -143,9 +173,8 @@ class Captured:
             note_activations()
             with torch.autocast(settings.device.type, enabled=False):
                 for number, pattern in enumerate(plan.patterns, 1):
-                    work = partial(self._backward, run, inputs, pattern, homes, number < len(plan.patterns))
-                    replay, parts = self._recorder.capture(work, slot.backward_pool if plan.apart else slot.pool)
-                    self.backwards[pattern] = self._keep(replay, *parts)
+                    retain = number < len(plan.patterns)
+                    self.backwards[pattern] = self._capture_backward(run, inputs, pattern, homes, retain)
         for backward in self.backwards.values() if plan.uncopied else ():
             homes.watch(backward.lent)
 
@@ -171,25 +200,35 @@ class Captured:
         ]
         return run, leaves
 
-    def _backward(self, run: Run, inputs: Sequence[Tensor], pattern: Pattern, homes: Homes, retain: bool) -> tuple:
-        seeds = [torch.empty_like(self._outputs[at]) for at in pattern]
-        gradients = run.gradients(dict(zip(pattern, seeds, strict=True)), retain)
-        if any(each is not None and each.is_sparse for each in gradients):
-            raise NotReplayable("it has sparse gradients")
-        weights = [at for at, each in enumerate(gradients) if each is not None and type(inputs[at]) is nn.Parameter]
-        with torch.no_grad():
-            if self.plan.uncopied:
-                gradients = as_own(inputs, gradients, seeds)
-                gradients = gradients if self.narrow else widened(inputs, gradients, self._settings)
-                placed = {at: gradients[at] for at in weights}
-            else:
-                placed = {at: homes.of[inputs[at]] for at in weights}
-                copy_into(list(placed.values()), [gradients[at] for at in weights])  # type: ignore[arg-type, misc]
-        return seeds, placed, {at: each for at, each in enumerate(gradients) if each is not None and at not in placed}
+    def _capture_backward(
+        self, run: Run, inputs: Sequence[Tensor], pattern: Pattern, homes: Homes, retain: bool
+    ) -> Backward:
+        plan, recorder = self.plan, self._recorder
+        pool = self.slot.backward_pool if plan.apart else self.slot.pool
 
-    def _keep(self, replay: Replay, seeds: list[Tensor], placed: dict[int, Any], others: dict[int, Tensor]) -> Backward:
-        borrowed = self._recorder.borrowed
-        return Backward(replay, list(map(borrowed, seeds)), placed, {at: borrowed(each) for at, each in others.items()})
+        def work() -> tuple[list[Tensor], dict[int, Any], dict[int, Any]]:
+            seeds = [torch.empty_like(self._outputs[at]) for at in pattern]
+            gradients = run.gradients(dict(zip(pattern, seeds, strict=True)), retain)
+            if any(each is not None and each.is_sparse for each in gradients):
+                raise NotReplayable("it has sparse gradients")
+            with torch.no_grad():
+                if plan.uncopied:
+                    gradients = as_own(inputs, gradients, seeds)
+                    gradients = gradients if self.narrow else widened(inputs, gradients, self._settings)
+                found = {at: each for at, each in enumerate(gradients) if each is not None}
+                own = {at: found.pop(at) for at in list(found) if type(inputs[at]) is nn.Parameter}
+                if not (plan.uncopied or plan.adds):
+                    copy_into([homes.of[inputs[at]] for at in own], list(own.values()))
+            return seeds, own, found
+
+        replay, (seeds, own, others) = recorder.capture(work, pool, plan.rewinder)
+        placed = own if plan.uncopied else {at: homes.of[inputs[at]] for at in own}
+        others = {at: recorder.borrowed(each) for at, each in others.items()}
+        backward = Backward(replay, list(map(recorder.borrowed, seeds)), placed, others)
+        if plan.adds and own:
+            ends = (partial(copy_into, backward.lent, list(own.values()), each) for each in (copy_each, add_each))
+            backward.put, backward.add = (recorder.capture(end, pool)[0] for end in ends)
+        return backward
 
     @torch.no_grad()
     def forward(self, inputs: Sequence[Tensor]) -> list[Tensor]:

@@ -1,7 +1,7 @@
 """Handing gradients to parameters, in as few launches and as little Python as autograd's rules allow."""
 
 from collections import defaultdict, deque
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from itertools import repeat
 from operator import attrgetter, is_not
 from typing import Any
@@ -57,14 +57,19 @@ def any_given(gradients: Iterable[Tensor | None]) -> bool:
     return any(map(is_not, gradients, repeat(None)))
 
 
+def are_at(weights: Sequence[Tensor], addresses: list[int]) -> bool:
+    """Whether every one has its `.grad` there."""
+    return bool(weights) and grad_of(weights[0]) is not None and addresses == list(map(_address, map(grad_of, weights)))
+
+
 def _move_out(weights: Sequence[Tensor], addresses: Sequence[int]) -> None:
     rows = zip(weights, map(grad_of, weights), addresses, strict=True)
-    held = {weight: grad for weight, grad, address in rows if grad is not None and _address(grad) == address}
+    held: dict[Tensor, Any] = {weight: grad for weight, grad, address in rows if _address(grad) == address}
     deque(map(set_grad, held, copies_of(list(held.values()))), 0)
 
 
-def _address(tensor: Tensor) -> int:
-    return 0 if tensor.is_sparse else tensor.data_ptr()
+def _address(tensor: Tensor | None) -> int:
+    return -1 if tensor is None or tensor.is_sparse else tensor.data_ptr()
 
 
 def copies_of(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -74,14 +79,14 @@ def copies_of(tensors: Sequence[Tensor]) -> list[Tensor]:
     return copies
 
 
-def copy_into(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+def copy_into(targets: Sequence[Tensor], sources: Sequence[Tensor], each: Callable = copy_each) -> None:
     """Between any dtypes and layouts. One launch serves many tensors only if they are alike in both."""
     groups = defaultdict(list)
     for target, source in zip(targets, sources, strict=True):
         source = _restrided(target, source)
         groups[target.dtype, source.dtype, target.stride() == source.stride()].append((target, source))
     for pairs in groups.values():
-        copy_each(*map(list, zip(*pairs, strict=True)))
+        each(*map(list, zip(*pairs, strict=True)))
 
 
 def _restrided(target: Tensor, gradient: Tensor) -> Tensor:

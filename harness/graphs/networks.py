@@ -13,7 +13,7 @@ from harness.graphs.settings import Settings
 from harness.graphs.traced import Gate, TracedCall
 from harness.internals.autograd import around_backward
 from harness.internals.dynamo import CALL_SEAM, is_compiled, plain_call
-from harness.internals.patching import override
+from harness.internals.patching import Undo, override
 from harness.user_code import file_of, is_in
 
 # A single layer is quicker to launch than to replay, so it counts only where a module has little else.
@@ -31,8 +31,8 @@ class Networks:
         self._parts = [
             TracedCall(name, part, CALL_SEAM, plain_call(part), settings, self.gate) for part, name in parts.items()
         ]
-        self._undos = [override(call.owner, CALL_SEAM, call) for call in self._parts]
-        self.calls = [*self._methods, *self._parts]
+        self._undos: list[Undo] = [override(call.owner, CALL_SEAM, call) for call in self._parts]
+        self.calls = self.gate.calls = [*self._methods, *self._parts]
         self._undos.append(around_backward(answer_queries))
         if settings.budget:
             settings.budget.holders.append(self.release)
@@ -60,6 +60,16 @@ class Networks:
     def release(self) -> None:
         for call in self.calls:
             call.release()
+
+    def explain_the_rest(self) -> None:
+        """Reports the outermost networks that were never traced."""
+        covered: set[nn.Module] = set()
+        for call in self.calls:
+            obstacle = None if call.owner in covered else call.unexplained()
+            if obstacle:
+                call.settings.on_trouble(call.name, obstacle)
+            if obstacle or (call.segments and not call.obstacle):
+                covered.update(set(call.owner.modules()) - {call.owner})
 
     def step_aside(self) -> None:
         for call in self.calls:

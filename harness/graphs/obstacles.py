@@ -10,11 +10,20 @@ from harness.user_code import innermost_line
 
 WAITS = "it waits for the GPU, as .item(), .cpu(), `if tensor` and a copy from the host do"
 DRAWS = "it draws random numbers in Python"
+CHANGES = "Python values that it reads keep changing"
+SCATTERED = "the shapes of its inputs seldom recur"
+WATCHED = "it is called under checkpointing, saved-tensor hooks, vmap or another mode that watches each operation"
+REMEDIES = {
+    WAITS: "Use torch.where and masks there, or move that line to the step.",
+    DRAWS: "Draw them on the device.",
+    CHANGES: "Keep such a value in a buffer.",
+    SCATTERED: "If their lengths differ, pad them to a multiple of 8 or 32.",
+    WATCHED: "Checkpointing inside the network's forward can be replayed.",
+}
 _PLAIN_WORDS = {
     r"synchroniz|data.dependent|during CUDA graph capture|stream is capturing|Tensor\.item|tolist": WAITS,
     r"numpy": "it uses NumPy",
     r"random": DRAWS,
-    r"RNN": "recurrent layers cannot be traced",
 }
 
 

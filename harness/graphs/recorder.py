@@ -1,7 +1,7 @@
 """Recording a function's kernels as a CUDA graph. It is all that the rest of `graphs` knows of CUDA."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeVar
@@ -37,6 +37,35 @@ class _LaunchedOn(TorchDispatchMode):
             return func(*args, **kwargs or {})
 
 
+class Rewinder:
+    """Gives regions of a backward graph the random numbers that they had in the forward pass.
+
+    Args:
+        starts: For each region, how far the generator had come since that pass began.
+    """
+
+    def __init__(self, device: torch.device, starts: Mapping[int, int]) -> None:
+        self._default, self._starts = torch.cuda.default_generators[device.index], dict(starts)
+        self.generators = {region: torch.Generator(device) for region in starts}
+
+    def marked(self, region: int) -> AbstractContextManager:
+        return nullcontext()
+
+    @contextmanager
+    def rewound(self, region: int) -> Iterator[None]:
+        own = self._default.graphsafe_get_state()
+        self._default.graphsafe_set_state(self.generators[region].graphsafe_get_state())
+        try:
+            yield
+        finally:
+            self._default.graphsafe_set_state(own)
+
+    def prepare(self, state: Tensor) -> None:
+        """Before a replay, with the generator's state from before the forward pass."""
+        for region, generator in self.generators.items():
+            generator.set_state(state).set_offset(generator.get_offset() + self._starts[region])
+
+
 class Recorder:
     """Captures on a stream of its own. Replays run on the caller's.
 
@@ -47,22 +76,25 @@ class Recorder:
     def __init__(self, device: torch.device, on_capture: Callable[[], None]) -> None:
         self.device, self._stream, self._on_capture = device, _capturing_stream(device), on_capture
 
-    def new_pool(self) -> Pool:
-        return Pool()
-
-    def capture(self, work: Callable[[], Result], pool: Pool) -> tuple[Replay, Result]:
+    def capture(
+        self, work: Callable[[], Result], pool: Pool, rewinder: Rewinder | None = None
+    ) -> tuple[Replay, Result]:
         """Runs `work`'s Python once. Nothing happens on the device until a replay, whether or not it succeeds."""
         self._on_capture()
         handle = pool.latest.pool() if pool.latest else torch.cuda.graph_pool_handle()
         with others_waiting(), own_blas_scratch(self._stream):
-            pool.latest, result = self._capture(work, handle)
+            pool.latest, result = self._capture(work, handle, rewinder)
         return pool.latest.replay, result
 
-    def _capture(self, work: Callable[[], Result], handle: Any) -> tuple[torch.cuda.CUDAGraph, Result]:
+    def _capture(
+        self, work: Callable[[], Result], handle: Any, rewinder: Rewinder | None
+    ) -> tuple[torch.cuda.CUDAGraph, Result]:
         graph, caller = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self.device)
         with self._on_own_stream(), collection_paused():  # freeing an old graph would spoil a capture
             # This makes and fills the random generator's tensors, which it keeps.
             with torch.inference_mode(False), _LaunchedOn(caller):
+                for generator in rewinder.generators.values() if rewinder else ():
+                    graph.register_generator_state(generator)
                 # A loader's threads may go on using CUDA.
                 graph.capture_begin(handle, capture_error_mode="thread_local")
             try:
@@ -98,6 +130,12 @@ class Recorder:
 
     def is_capturing(self) -> bool:
         return torch.cuda.is_current_stream_capturing()
+
+    def random_offset(self) -> int:
+        return torch.cuda.default_generators[self.device.index].get_offset()
+
+    def rewinder(self, starts: Mapping[int, int]) -> Rewinder:
+        return Rewinder(self.device, starts)
 
     def borrowed(self, tensor: Tensor) -> Tensor:
         """A tensor of a pool, as one that leaves its memory to the pool's other graphs."""

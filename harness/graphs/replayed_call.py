@@ -8,8 +8,18 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from harness.graphs.captured import Captured, Lease, Pattern, Run
-from harness.graphs.delivery import Gradients, Homes, any_given, as_own, assign, copies_of, deliver, may_assign, widened
+from harness.graphs.captured import Captured, Lease, Memory, Pattern, Run
+from harness.graphs.delivery import (
+    Gradients,
+    any_given,
+    are_at,
+    as_own,
+    assign,
+    copies_of,
+    deliver,
+    may_assign,
+    widened,
+)
 from harness.graphs.obstacles import NotReplayable
 from harness.graphs.queries import Query
 from harness.graphs.settings import Settings
@@ -21,14 +31,12 @@ class Source(Protocol):
     """The trace. Its `inner` outputs are those from which others are computed."""
 
     settings: Settings
-    homes: Homes
+    memory: Memory
     anchor: Tensor
     inner: list[int]
     give_up: Callable[[BaseException], None]
 
     def note_backward(self, pattern: Pattern, twice: bool, retained: bool) -> None: ...
-
-    def release(self) -> None: ...
 
 
 class Call:
@@ -92,28 +100,40 @@ class Call:
         return bool(hooks or asked or getattr(handed(), "retains_grad", False))
 
     def _replayed(self, seeds: dict[int, Tensor]) -> Gradients | None:
-        captured, homes, settings = self.captured, self.source.homes, self.source.settings
+        captured, memory, settings = self.captured, self.source.memory, self.source.settings
         assert captured is not None
         if (backward := captured.backwards.get(tuple(seeds))) is None:
             return None
         weights = list(map(self.inputs.__getitem__, backward.weights))
-        if not homes.reclaim(weights, backward.addresses, backward.storages):
-            homes.lends = False  # the user keeps gradients, so from now on they are copied out
-            self.source.release()
+        direct = may_assign(weights, settings)
+        adding = direct and are_at(weights, backward.addresses)
+        if adding and not backward.add and not memory.adds:
+            memory.start_adding()
+        end = backward.add if adding and backward.add else backward.put
+        adding = adding and end is not None
+        if not adding and not memory.homes.reclaim(weights, backward.addresses, backward.storages):
+            memory.homes.lends = False  # the user keeps gradients, so from now on they are copied out
+            memory.release()
             return None
         try:
             copy_each(backward.seeds, list(seeds.values()))
         except RuntimeError:  # a batch of gradients, as a vectorized Jacobian brings
             return None
+        if captured.plan.rewinder:
+            captured.plan.rewinder.prepare(self.random_state)
         backward.replay()
+        if end:
+            end()
         if self.compiled or not captured.plan.apart:  # it has overwritten the activations
             self.captured = self.lease = None
         gradients: Gradients = [None] * len(self.inputs)
         for at, gradient in backward.others.items():
             gradients[at] = gradient.clone()
-        lending = homes.lends and backward_fills_every_grad()
+        if adding:
+            return gradients
+        lending = memory.homes.lends and backward_fills_every_grad()
         lent: Any = list(map(Tensor.detach, backward.lent)) if lending else copies_of(backward.lent)
-        if may_assign(weights, settings):
+        if direct:
             assign(weights, lent, settings, captured.narrow)
             return gradients
         for at, gradient in zip(backward.weights, lent, strict=True):
@@ -158,6 +178,7 @@ class Call:
             del run.outputs
             for at in taps:
                 inside, number = run.edges[at].node.next_functions[0]
+                assert inside is not None
                 inside.register_prehook(partial(self._tap, node, at, seeds.get(at), number))
             return run.gradients(seeds, False, twice)
         finally:

@@ -1,5 +1,6 @@
 """What the owner of some networks tells the graphs about them."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -32,6 +33,7 @@ class Settings:
         in_own_backward: Whether the backward pass now running is the owner's, which alone knows of such gradients.
         assign_gradients: Nothing, such as DDP, listens to autograd's accumulation, so `.grad` may be set directly.
         eager: Trace at the first chance, whatever that costs.
+        batches_left: In the stage now running, with later epochs' too.
         before_warm_up: Called before a traced graph first runs.
         on_trouble: Is told of each part that gives up, and why.
     """
@@ -45,11 +47,12 @@ class Settings:
     in_own_backward: Callable[[], bool] = bool
     assign_gradients: bool = True
     eager: bool = False
+    batches_left: Callable[[], float] = lambda: math.inf
     before_warm_up: Callable[[], None] = lambda: None
     on_trouble: Callable[[str, BaseException], None] = lambda part, error: None
     compiled: dict[str, Callable[..., Any]] = field(default_factory=dict)
 
     def disown(self) -> None:
         """A loss that the module keeps leads here through autograd, where the garbage collector cannot follow."""
-        self.compile = self.narrow_gradients = self.in_own_backward = bool
+        self.compile = self.narrow_gradients = self.in_own_backward = self.batches_left = bool
         self.before_warm_up, self.on_trouble, self.budget = lambda: None, lambda part, error: None, None

@@ -1,8 +1,10 @@
 """Standing in for a call of a network: deciding when it is worth tracing, and when to leave it to its parts."""
 
+import inspect
+import math
 import threading
 import weakref
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,35 +12,44 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from harness.graphs.captured import Slot
-from harness.graphs.delivery import Homes
+from harness.graphs import obstacles
+from harness.graphs.captured import Memory
 from harness.graphs.obstacles import NotReplayable, explain
-from harness.graphs.reading import check_replayable, leaves
+from harness.graphs.reading import check_replayable
 from harness.graphs.segment import Segment
 from harness.graphs.settings import Settings
+from harness.graphs.shapes import Sightings, tensors_in
 from harness.internals.autograd import is_watched
-from harness.internals.dynamo import MISS, Traces
+from harness.internals.dynamo import MISS, Traces, with_changing_sizes
 
 _MAX_TRACES = 32
 _MAX_KINDS = 256
 # Traces that never ran again, after which the Python state counts as changing on every call.
 _MAX_WASTED = 2
 _LEAST_SHARE = 0.1
+_FEW_SHAPES = 16
+# Among several shapes, one that is this common gets a trace of its own.
+_MAIN_SHARE = 0.3
+# Calls after which shapes that have not recurred are left to the parts, and after which they are no longer looked at.
+_PATIENCE, _LAST_LOOK = 8, 400
 
 
 @dataclass
 class Gate:
     """Shared by a module's calls. Only the outermost of them is traced, in one thread, and only while it is open."""
 
+    calls: list["TracedCall"] = field(default_factory=list)
     thread: int | None = None
     training: bool = True
     # Calls that were replayed or may yet be.
     hopeful: int = 0
+    # A part with nearly as many shapes as the network around it is left for that to trace.
+    most_shapes: float = math.inf
 
 
 @dataclass
 class _Kind:
-    """Calls with the same shapes, in the same stage."""
+    """Calls in one stage that one trace should serve: those with the same shapes, or all whose shapes vary."""
 
     first_call: int
     misses: int = 0
@@ -62,10 +73,13 @@ class TracedCall:
         self.obstacle: NotReplayable | None = None
         self.segments: dict[Segment, bool] = {}  # each with whether it is for training
         self._traces: Traces | None = None
-        self._slots: list[Slot] = []
-        self._homes = Homes()
+        self._size = len(list(owner.modules()))
+        # Each graph takes the host's memory, about 35 KB a layer.
+        self._memory = Memory(most_graphs=min(1000, max(32, 50_000 // self._size)))
         self._kinds: dict[tuple, _Kind] = {}
+        self._sightings: dict[tuple, Sightings] = defaultdict(Sightings)
         self._calls: Counter[bool] = Counter()
+        self._watched = 0
         self._refused = self._ran = False
 
     def __reduce__(self) -> tuple:
@@ -73,48 +87,83 @@ class TracedCall:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         gate = self.gate
-        if torch.compiler.is_compiling() or self._refused or gate.thread != threading.get_ident() or is_watched():
+        if torch.compiler.is_compiling() or self._refused or gate.thread != threading.get_ident():
             return self.function(*args, **kwargs)
-        thread, gate.thread = gate.thread, None
+        if is_watched():
+            self._watched += 1
+            return self.function(*args, **kwargs)
+        thread, gate.thread, most_shapes = gate.thread, None, gate.most_shapes
         try:
             self._calls[gate.training] += 1
             result = self._traces.run(*args, **kwargs) if self._traces else MISS
             if result is MISS:
-                kind = self._kind(args, kwargs)
-                result = self._trace(kind, args, kwargs) if self._worth_tracing(kind) else MISS
-                if result is MISS and self._slots and self.settings.budget:
+                result, to_parts = self._missed(args, kwargs)
+                if result is MISS and self._memory.slots and self.settings.budget:
                     self.settings.budget.before_eager_call()
-                if result is MISS and kind.hopeless:
-                    gate.thread = thread  # its parts get their turn
+                if result is MISS and to_parts:
+                    gate.thread = thread
                     return self.function(*args, **kwargs)
             gate.hopeful += 1
             return self.function(*args, **kwargs) if result is MISS else result
         finally:
-            gate.thread = thread
+            gate.thread, gate.most_shapes = thread, most_shapes
 
-    def _kind(self, args: tuple, kwargs: dict[str, Any]) -> _Kind:
-        shapes = tuple(leaf.shape for leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor) and not leaf.is_nested)
-        key = (self.gate.training, shapes)
+    def _missed(self, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, bool]:
+        """The result of a new trace or MISS, and whether the parts should get their turn."""
+        tensors, training, settings = tensors_in((args, kwargs)), self.gate.training, self.settings
+        shapes = tuple(tuple(each.shape) for each in tensors)
+        sightings = self._sightings[ranks := (training, *map(len, shapes))]
+        sightings.add(shapes)
+        kind = self._kind((training, shapes))
+        if sightings.vary and settings.budget:
+            varied = self._kind((training, ranks))
+            # A capture costs about two eager calls.
+            affordable = min(self._memory.most_graphs, max(_FEW_SHAPES, settings.batches_left() / 3))
+            recur = sightings.recur(min(affordable, self.gate.most_shapes))
+            if recur and self._worth_tracing(varied, _LEAST_SHARE, at_once=True):
+                with with_changing_sizes(tensors, sightings.varying_dimensions()):
+                    return self._trace(varied, args, kwargs), varied.hopeless
+            least_share = _LEAST_SHARE if varied.hopeless else _MAIN_SHARE
+            if not varied.hopeless:
+                self.gate.most_shapes = min(self.gate.most_shapes, sightings.likely_number / 4)
+        else:
+            least_share = _LEAST_SHARE
+        if self._worth_tracing(kind, least_share):
+            return self._trace(kind, args, kwargs), kind.hopeless
+        scattered = self._is_scattered(training)
+        if scattered and training and not self.segments and self._calls[training] > _LAST_LOOK:
+            self._hold_back(kind, self.unexplained() or NotReplayable(obstacles.SCATTERED))
+        return MISS, kind.hopeless or scattered
+
+    def _is_scattered(self, training: bool) -> bool:
+        """Whether no trace serves this stage, after calls with many shapes."""
+        seen = [each for key, each in self._sightings.items() if key[0] == training]
+        distinct = sum(len(each.counts) for each in seen)
+        return distinct >= _PATIENCE and training not in self.segments.values()
+
+    def _kind(self, key: tuple) -> _Kind:
         if key not in self._kinds and len(self._kinds) >= _MAX_KINDS:
-            self._kinds = {key: kind for key, kind in self._kinds.items() if kind.misses > 1 or kind.segments}
+            self._kinds = {key: kind for key, kind in self._kinds.items() if kind.misses > 2 or kind.segments}
         kind = self._kinds.setdefault(key, _Kind(self._calls[self.gate.training]))
         kind.misses += 1
         return kind
 
-    def _worth_tracing(self, kind: _Kind) -> bool:
+    def _worth_tracing(self, kind: _Kind, least_share: float, at_once: bool = False) -> bool:
         """A trace costs about as much as a hundred eager calls, so only the usual kind of call gets one at once."""
         training, budget = self.gate.training, self.settings.budget
-        wasted = sum(segment.runs < 2 for segment in kind.segments)
-        if kind.hopeless or (budget and budget.recorder.is_capturing()):
+        if kind.hopeless or kind.misses < 2 or (budget and budget.recorder.is_capturing()):
             return False
-        size, alone = len(list(self.owner.modules())), sum(key[0] == training for key in self._kinds) == 1
-        cautious = 0 if self.settings.eager or (alone and training) else size // 8 if alone else min(100, size // 2)
-        calls = self._calls[training] - kind.first_call + 1
-        if kind.misses < (2 + cautious) * (4 if wasted == 1 else 1) or kind.misses < _LEAST_SHARE * calls:
+        alone = sum(key[0] == training for key in self._kinds) == 1
+        if self.settings.eager or (training and (alone or (at_once and not kind.segments))):
+            cautious = 0
+        else:
+            cautious = self._size // 8 if alone else min(12 if training else 100, self._size // 2)
+        wasted, calls = sum(each.runs < 2 for each in kind.segments), self._calls[training] - kind.first_call + 1
+        if kind.misses < (2 + cautious) * (4 if wasted == 1 else 1) or kind.misses < least_share * calls:
             return False
         if wasted >= _MAX_WASTED or len(self.segments) >= _MAX_TRACES:
             source = self._traces.changing_line() if self._traces else None
-            self._hold_back(kind, NotReplayable("Python values that it reads keep changing", source))
+            self._hold_back(kind, NotReplayable(obstacles.CHANGES, source))
         return not kind.hopeless
 
     def _trace(self, kind: _Kind, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -133,16 +182,20 @@ class TracedCall:
     def _build(self, module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         settings = self.settings
         if settings.budget:
-            check_replayable(module.graph, inputs, settings.device)
-        segment = Segment(module, inputs, settings, self._slots, self._homes, self._give_up, self.release)
+            check_replayable(module, inputs, settings.device)
+        segment = Segment(module, inputs, settings, self._memory, self._give_up)
         self._building.segments.append(segment)
         self.segments[segment] = self.gate.training
+        inside = set(self.owner.modules()) - {self.owner}
+        for part in self.gate.calls if self.gate.training else ():
+            if part.owner in inside:  # this trace takes over from theirs
+                part.release()
         weak: Any = weakref.proxy(self)
         weak_segment = weakref.proxy(segment)
 
-        def run(*tensors: Tensor) -> Any:
+        def run(*values: Tensor | int) -> Any:
             weak._ran = True
-            return weak_segment(*tensors)
+            return weak_segment(*values)
 
         return run
 
@@ -150,21 +203,33 @@ class TracedCall:
         kind.hopeless, self.obstacle = True, self.obstacle or obstacle
         # Other shapes would fail alike, each at the cost of a trace.
         self._refused = self.gate.training and not any(segment.runs > 1 for segment in self.segments)
-        self.settings.on_trouble(self.name, obstacle)
+        self.settings.on_trouble(self.name, self._located(obstacle))
 
     def _give_up(self, error: BaseException) -> None:
         if not isinstance(error, torch.OutOfMemoryError):
-            error = explain(error)
+            error = self._located(explain(error))
             self.obstacle, self._refused = self.obstacle or error, True
         self.release()
         self.settings.on_trouble(self.name, error)
 
+    def unexplained(self) -> NotReplayable | None:
+        """Why training has called it often without a trace, if nothing else says so."""
+        if self.obstacle or self.segments or self._calls[True] + self._watched < 2 * _PATIENCE:
+            return None
+        return self._located(
+            NotReplayable(obstacles.WATCHED if self._watched > self._calls[True] else obstacles.SCATTERED)
+        )
+
+    def _located(self, obstacle: NotReplayable) -> NotReplayable:
+        """Where no line is to blame, it is that of the method itself."""
+        method = getattr(type(self.owner), self.attribute, None)
+        code = getattr(inspect.unwrap(method or self.owner.forward), "__code__", None)
+        source = obstacle.source or (code and f"{code.co_filename}:{code.co_firstlineno}")
+        return NotReplayable(obstacle.reason, source)
+
     def release(self) -> None:
         """Frees the graphs' memory."""
-        self._slots.clear()
-        self._homes.abandon()
-        for segment in self.segments:
-            segment.drop_graphs()
+        self._memory.release()
 
     def step_aside(self) -> None:
         """From now on the network runs as it would without the harness."""

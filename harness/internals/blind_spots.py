@@ -10,6 +10,8 @@ from operator import is_
 from types import ModuleType
 from typing import Any, NoReturn
 
+import torch
+
 from harness.internals.late_reads import refuse_late_reads
 from harness.internals.patching import undo_all, wrap_in_thread
 from harness.user_code import file_of, is_in, owner_of
@@ -49,6 +51,7 @@ class Assumptions:
     @contextmanager
     def gathering(self, compiling: bool) -> Iterator[None]:
         """Around a trace, which is for the compiler or else only for a replay."""
+        from torch._dynamo.side_effects import SideEffects
         from torch._dynamo.variables import TorchInGraphFunctionVariable as TorchFunction
         from torch._dynamo.variables import builder, functions, misc  # slow to import
 
@@ -58,6 +61,7 @@ class Assumptions:
             wrap_in_thread(misc.PythonModuleVariable, "call_obj_hasattr", self._look_in_module),
             wrap_in_thread(misc.LoggingLoggerVariable, "call_method", _log_once),
             wrap_in_thread(misc.RandomVariable, "__init__", lambda *_, **__: _refuse("random")),
+            wrap_in_thread(SideEffects, "should_allow_side_effects_in_hop", _allow_bookkeeping),
             refuse_late_reads(_refuse),
             *([] if compiling else [wrap_in_thread(TorchFunction, "call_function", _deny_compiling)]),
         )
@@ -111,6 +115,13 @@ def _deny_compiling(method: Callable[..., Any], variable: Any, tx: Any, args: An
     if asks and owner_of(tx.f_code.co_filename) == "user":
         return ConstantVariable.create(False)
     return method(variable, tx, args, kwargs)
+
+
+def _allow_bookkeeping(method: Callable[..., Any], effects: Any) -> bool:
+    """A library may write to its objects in a checkpointed block, as transformers does. Only forward repeats that."""
+    graph = effects.output_graph_weakref()
+    checkpointed = graph.current_tracer.source_target is torch.ops.higher_order.tag_activation_checkpoint
+    return method(effects) or (checkpointed and owner_of(graph.current_tx.f_code.co_filename) == "library")
 
 
 def _log_once(method: Callable[..., Any], variable: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:

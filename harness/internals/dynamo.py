@@ -5,7 +5,7 @@ import logging
 import re
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -14,7 +14,7 @@ import torch
 from torch import fx, nn
 
 from harness.internals.blind_spots import Assumptions
-from harness.internals.patching import ignoring, set_shared
+from harness.internals.patching import collection_paused, ignoring, set_shared
 
 MISS = object()
 _NUMBERS = itertools.count()
@@ -27,6 +27,7 @@ _EXACT: dict[str, Any] = {
     "specialize_float": True,
     "trace_numpy": False,  # it would draw NumPy's random numbers from torch's generator
     "optimize_ddp": False,
+    "allow_rnn": True,
     "suppress_errors": False,
 }
 _UNLIMITED: dict[str, Any] = {"recompile_limit": 1024, "accumulated_recompile_limit": 1024}
@@ -59,7 +60,7 @@ class Traces:
 
     def trace(self, args: tuple, kwargs: dict[str, Any], compiling: bool) -> Any:
         exact = torch._dynamo.config.patch(**_EXACT, **_UNLIMITED)
-        with exact, _dynamo_quiet(), self._assumptions.gathering(compiling):
+        with exact, _dynamo_quiet(), collection_paused(), self._assumptions.gathering(compiling):
             return self._compiled(*args, **kwargs)
 
     def changing_line(self) -> str | None:
@@ -90,7 +91,8 @@ def compile_graph(graph: fx.GraphModule) -> Callable[..., Any]:
     """Under Inductor, for each set of shapes that it meets."""
     # Inductor's one guess at how to launch BatchNorm's reductions is a poor one. The fastest may sum in another order.
     repeatable = torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.deterministic
-    options: dict[str, Any] = {"max_autotune_pointwise": not repeatable}
+    normalises = any(node.target in (torch.batch_norm, nn.functional.batch_norm) for node in graph.graph.nodes)
+    options: dict[str, Any] = {"max_autotune_pointwise": normalises and not repeatable}
     compiled = torch.compile(_entry_point(graph), fullgraph=True, dynamic=False, options=options)
 
     def run(*inputs: Any) -> Any:
@@ -111,6 +113,38 @@ def traced_frames(error: BaseException) -> list[traceback.FrameSummary]:
 def example(node: fx.Node) -> Any:
     """A stand-in for the node's value, with its shape, strides, dtype and device."""
     return node.meta.get("example_value")
+
+
+def usual_value(number: Any) -> Any:
+    """Of a size in the call that was traced. None for a number that depends on tensors' values."""
+    return number.node.hint if hasattr(number, "node") else number
+
+
+def formula(number: Any) -> Any:
+    """A symbolic number in SymPy."""
+    return number.node.expr
+
+
+@contextmanager
+def with_changing_sizes(tensors: Sequence[torch.Tensor], dimensions: Sequence[list[int]]) -> Iterator[None]:
+    """A trace made meanwhile serves any sizes in those dimensions, as far as the code allows."""
+    before = [(vars(tensor), vars(tensor).copy()) for tensor in tensors]
+    for tensor, varying in zip(tensors, dimensions, strict=True):
+        torch._dynamo.maybe_mark_dynamic(tensor, varying)
+    try:
+        yield
+    finally:
+        for attributes, own in before:
+            for name in attributes.keys() - own.keys():
+                del attributes[name]
+
+
+def checkpointed_regions(graph: fx.Graph) -> list[Any]:
+    return [node for node in graph.nodes if node.target is torch.ops.higher_order.tag_activation_checkpoint]
+
+
+def is_selective(region: fx.GraphModule) -> bool:
+    return "_checkpoint_context_fn" in region.meta
 
 
 def is_argument(placeholder: fx.Node) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 
 from harness.graphs.keyed_work import KeyedWork
 from harness.graphs.networks import Networks
+from harness.graphs.obstacles import REMEDIES
 from harness.notices import notice
 from harness.step.whole_step import WholeStep
 
@@ -35,7 +36,10 @@ class Account:
         if part not in _STEPS and (not self._noticed or part == "everything"):
             self._noticed = True
             subject = "CUDA graphs are off" if part == "everything" else f"'{part}' is not replayed as a whole"
-            notice(f"{subject}: {_describe(self._held_back[part])}. The result is the same, but it may be slower.")
+            remedy = f" {REMEDIES[reason]}" if reason in REMEDIES else ""
+            notice(
+                f"{subject}: {_describe(self._held_back[part])}. The result is the same, but it may be slower.{remedy}"
+            )
 
     def first_obstacle(self) -> str:
         parts = sorted(self._held_back.values(), key=lambda each: each["part"] in _STEPS)

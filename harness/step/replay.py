@@ -1,5 +1,6 @@
 """Chooses what is replayed or compiled in a call of the Trainer, and keeps an account of it."""
 
+import math
 import traceback
 import weakref
 from collections.abc import Iterator
@@ -21,9 +22,10 @@ from harness.graphs.keyed_work import KeyedWork
 from harness.graphs.networks import Networks, holds_compiled
 from harness.graphs.obstacles import explain
 from harness.graphs.settings import Settings
+from harness.graphs.shapes import SEVERAL, tensors_in
 from harness.internals.names import available
 from harness.internals.overhead import skip_batch_transfer
-from harness.internals.patching import ignoring, set_attribute
+from harness.internals.patching import ignoring, set_attribute, set_shared
 from harness.internals.trainer import Step, compiled_by_user, intercept_step
 from harness.modules.classifier import Classifier
 from harness.modules.manual import ManualModule
@@ -76,7 +78,7 @@ class Replay:
 
     def _install(self, trainer: Trainer, module: LightningModule) -> None:
         precision, device, fitting = self.precision, trainer.strategy.root_device, trainer.state.fn == "fit"
-        self._trainer, self._batches = trainer, 0
+        self._trainer, self._batches, self._shapes = trainer, 0, set[tuple]()
         compiling = self.compile and fitting and not precision.emulated
         if self.compile and fitting and not compiling:
             notice("Compilation is off: a CPU emulates half precision, and that cannot be compiled.")
@@ -100,6 +102,7 @@ class Replay:
             assign_gradients=not distributed,
             in_own_backward=lambda: precision.in_backward,
             eager=bool(self.cuda_graph),
+            batches_left=lambda: _batches_left(trainer),
             before_warm_up=self._before_warm_up,
             on_trouble=self._on_trouble,
         )
@@ -121,6 +124,8 @@ class Replay:
         if budget := self._settings.budget:
             budget.begin_step()
             budget.for_update = budget.for_update if self._batches else self.precision.rule.scratch_bytes()
+        if self._batches < _PATIENCE and self._settings.device.type == "cuda":
+            self._notice_changing_shapes(batch)
         output = self._whole(step, batch) if self._whole else None
         output = step(batch) if output is None else output
         self._autotuning.close()
@@ -130,6 +135,17 @@ class Replay:
         if self._trainer.is_last_batch or self._trainer.global_step == self._trainer.max_steps:
             self._before_other_code()
         return output
+
+    def _notice_changing_shapes(self, batch: Any) -> None:
+        """cuDNN's attention plans for each new shape, which takes longer than a step. torch's other kernels do not."""
+        if len(self._shapes) < SEVERAL:
+            self._shapes.add(tuple(each.shape for each in tensors_in(batch)))
+            if len(self._shapes) == SEVERAL:
+                cuda = torch.backends.cuda
+                if cuda.flash_sdp_enabled() and cuda.mem_efficient_sdp_enabled():
+                    self.undo.callback(
+                        set_shared("cuDNN attention", cuda.cudnn_sdp_enabled, cuda.enable_cudnn_sdp, False)
+                    )
 
     def _before_other_code(self) -> None:
         if self._whole:
@@ -243,8 +259,20 @@ class Replay:
             self.account.hold_back(part, obstacle.reason, obstacle.source)
 
     def say_what_is_missing(self) -> None:
+        if self._networks and self._settings.budget and not self._whole:
+            self._networks.explain_the_rest()
         if self.compile and not self.precision.emulated and not self.account.used["compile"]:
             notice(f"Nothing was compiled: {self.account.first_obstacle()}.")
+
+
+def _batches_left(trainer: Trainer) -> float:
+    if trainer.state.fn != "fit":
+        return _evaluation_batches(trainer)
+    epochs = math.inf if (trainer.max_epochs or -1) < 0 else trainer.max_epochs - trainer.current_epoch  # type: ignore[operator]
+    if not trainer.training:
+        return epochs * _evaluation_batches(trainer)
+    steps = trainer.max_steps - trainer.global_step if trainer.max_steps > 0 else math.inf
+    return min(epochs * trainer.num_training_batches, steps * trainer.accumulate_grad_batches)
 
 
 def _evaluation_batches(trainer: Trainer) -> float:

@@ -2,6 +2,7 @@
 
 import copy
 import random
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from operator import attrgetter
 
@@ -118,6 +119,34 @@ class HasMetricsAndOwnForward(Plain):
 
 class ChangingShapes(Plain):
     sizes = (8, 5, 8, 8, 5, 3)
+
+
+class ManyShapes(Plain):
+    sizes = (8, 5, 7, 3, 6, 4)
+
+    def change(self):
+        self.net.drop.p = 0.5
+
+
+class Counting(Net):
+    def forward(self, x):
+        return super().forward(x) * torch.tensor([1.0, len(x)]).to(x.device), 2 * x.shape[0] + 1
+
+
+class ReturnsASize(ManyShapes):
+    network = Counting
+
+    def loss(self, batch):
+        output, size = self.net(batch[0])
+        return F.mse_loss(output, batch[1]) / size
+
+    def validation_step(self, batch, batch_idx):
+        self.seen.append(self.loss(batch))
+
+
+class CallsAtSeveralSizes(Plain):
+    def loss(self, batch):
+        return sum(super(CallsAtSeveralSizes, self).loss([part[:n] for part in batch]) for n in (8, 8, 3, 3, 3, 5)) / 6
 
 
 # State under a network
@@ -317,7 +346,47 @@ class LeavesALoss(Plain):
 
 class Checkpoints(Plain):
     network = stack_that(lambda self, block, x: checkpoint(block, x, use_reentrant=False))
-    replayed = False
+
+    def change(self):
+        self.net.blocks[1].drop.p = 0.5
+
+
+class CheckpointsReentrantly(Plain):
+    network = stack_that(lambda self, block, x: checkpoint(block, x * self.head.weight[0], use_reentrant=True))
+
+
+class CheckpointsWithoutGradients(Plain):
+    """Stock gives the first block's weights none."""
+
+    network = stack_that(lambda self, block, x: checkpoint(block, x, use_reentrant=True))
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.gru = nn.LSTM(2, 3, 2, batch_first=True, bidirectional=True), nn.GRU(6, 2, batch_first=True)
+
+    def forward(self, x):
+        return self.gru(self.lstm(x.view(len(x), -1, 2))[0])[0].mean(1)
+
+
+class Recurs(Plain):
+    network, sizes = Recurrent, (8, 8, 8, 5, 5, 8)
+
+
+class NormsWeights(Plain):
+    def __init__(self):
+        super().__init__()
+        nn.utils.parametrizations.weight_norm(self.net.first)
+        with warnings.catch_warnings(action="ignore"):
+            nn.utils.weight_norm(self.net.last)
+
+    def change(self):
+        self.net.last.weight_g.requires_grad_(False)
+
+
+class CheckpointsManyShapes(Checkpoints):
+    sizes = ManyShapes.sizes
 
 
 class Reversal(torch.autograd.Function):

@@ -1,6 +1,7 @@
 """A CUDA graph's semantics on a CPU: a tape of operations on fixed memory, with all of the Python frozen."""
 
 import weakref
+from contextlib import contextmanager
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -26,7 +27,7 @@ def storages(values):
 class Tape(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.operations, self.before, self.made = [], {}, {}
+        self.operations, self.before, self.made, self.indices = [], {}, {}, {}
 
     @classmethod
     def ignore_compile_internals(cls):
@@ -43,6 +44,7 @@ class Tape(TorchDispatchMode):
         result = operation(*args, **kwargs)
         new = {key: storage for key, storage in storages(result).items() if key not in read}
         self.made |= new
+        self.indices |= storages([each for each in tree_leaves(result) if getattr(each, "dtype", None) == torch.long])
         if operation.overloadpacket in ALLOCATIONS:
             result.untyped_storage().fill_(0)  # a valid index, until the real values are copied in
         elif new or (operation._schema.is_mutable and torch.Tag.inplace_view not in operation.tags):
@@ -53,20 +55,47 @@ class Tape(TorchDispatchMode):
         """A capture computes nothing, so what it allocated holds rubbish."""
         for storage, saved in self.before.values():
             storage.copy_(saved)
-        for storage in self.made.values():
-            storage.fill_(255)
-        self.before = self.made = None
+        for key, storage in self.made.items():
+            storage.fill_(0 if key in self.indices else 255)  # the backward pass's capture reads the indices
+        self.before = self.made = self.indices = None
 
     def replay(self):
-        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        with torch.enable_grad(), torch.autocast("cpu", enabled=False):  # otherwise an LSTM keeps no workspace
             for operation, args, kwargs, results in self.operations:
                 for result, value in zip(tree_leaves(results), tree_leaves(operation(*args, **kwargs)), strict=True):
                     if isinstance(result, torch.Tensor) and value is not None and result.data_ptr() != value.data_ptr():
                         result.copy_(value)
 
 
+class TapeRewinder:
+    """Puts the saving and restoring of the generator's state on the tape."""
+
+    def __init__(self, recorder):
+        self.recorder, self.states = recorder, {}
+
+    def _on_replay(self, action):
+        self.recorder.tape.operations.append((action, (), {}, None))
+
+    @contextmanager
+    def marked(self, region):
+        self._on_replay(lambda: self.states.update({region: torch.get_rng_state()}))
+        yield
+
+    @contextmanager
+    def rewound(self, region):
+        with self.marked("later"):
+            self._on_replay(lambda: torch.set_rng_state(self.states[region]))
+        try:
+            yield
+        finally:
+            self._on_replay(lambda: torch.set_rng_state(self.states["later"]))
+
+    def prepare(self, state):
+        pass
+
+
 class TapeRecorder:
-    """Its memory is `limit` bytes, of which the graphs take one each."""
+    """Its memory is `limit` bytes, of which each graph takes a MiB."""
 
     limit = 2**40
     borrowed = staticmethod(pinned)
@@ -75,7 +104,7 @@ class TapeRecorder:
         self.device, self.capturing, self.tapes = device, False, weakref.WeakSet()
 
     def reserved(self):
-        return len(self.tapes)
+        return len(self.tapes) * 2**20
 
     allocated = peak = reserved
 
@@ -88,12 +117,19 @@ class TapeRecorder:
     def is_capturing(self):
         return self.capturing
 
-    def capture(self, work, pool):
-        tape, self.capturing = Tape(), True
+    def random_offset(self):
+        return hash(torch.get_rng_state().numpy().tobytes())
+
+    def rewinder(self, starts):
+        return TapeRewinder(self)
+
+    def capture(self, work, pool, rewinder=None):
+        self.tape = tape = Tape()
+        self.capturing = True
         self.tapes.add(tape)
         try:
             with torch.random.fork_rng([]), tape:
                 return tape.replay, work()
         finally:
-            self.capturing = False
+            self.capturing, self.tape = False, None
             tape.rewind()

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 
 import harness
 from harness.errors import InputError
+from harness.graphs import recorder
 from harness.graphs.recorder import Recorder
 from tests.graphs import habits, two_ranks
 from tests.graphs.tape import TapeRecorder
@@ -33,7 +34,7 @@ def test_a_capture_that_fails_midway_loses_no_step(graphs, monkeypatch, error, f
     kind, calls = Recorder if graphs == "cuda" else TapeRecorder, []
     capture = kind.capture
 
-    def capture_badly(self, work, pool):
+    def capture_badly(self, work, *rest):
         def spoilt():
             result = work()
             calls.append(result is not None)
@@ -41,12 +42,30 @@ def test_a_capture_that_fails_midway_loses_no_step(graphs, monkeypatch, error, f
                 raise type(error)(str(error))
             return result
 
-        return capture(self, spoilt, pool)
+        return capture(self, spoilt, *rest)
 
     monkeypatch.setattr(kind, "capture", capture_badly)
     ours = train(harness.Trainer, habits.Plain, graphs)
     assert_alike(ours, train(L.Trainer, habits.Plain, graphs), 2e-5)
     assert len(ours.trainer.summary["notices"]) == 1 and not ours.trainer.summary["replay"]["training"]
+
+
+@pytest.mark.parametrize("device", ["cpu"])
+@pytest.mark.parametrize(("limit", "replayed"), [(1, False), (6, True)])
+def test_graphs_keep_to_the_memory_that_other_work_can_spare(graphs, monkeypatch, limit, replayed):
+    class Watched(habits.Plain):
+        def on_validation_start(self):
+            alive.append(len(recorders[0].tapes))
+
+    alive, recorders = [], []
+    monkeypatch.setattr(TapeRecorder, "limit", limit * 2**20)
+    monkeypatch.setattr(recorder, "recorder_for", lambda *given: recorders.append(TapeRecorder(*given)) or recorders[0])
+    ours = train(harness.Trainer, Watched, graphs, num_sanity_val_steps=0)
+    assert alive == [1, 1]  # that of the check of the loss, which holds no memory
+    assert_alike(ours, train(L.Trainer, Watched, graphs, num_sanity_val_steps=0), 2e-5)
+    replay = ours.trainer.summary["replay"]
+    assert bool(replay["training"]) == replayed
+    assert [each["part"] for each in replay["held_back"]] == ([] if replayed else ["everything"])
 
 
 def test_insisting_on_graphs_stops_if_nothing_can_be_replayed(device):
@@ -98,6 +117,21 @@ def test_compiling_takes_in_the_loss_and_compiles_a_repeated_block_once(graphs, 
     replay = ours.trainer.summary["replay"]
     assert replay["compiled"] == replay["training"] == ["training_step"]
     assert len(regions) == 3  # the first block, those after it, and the head with the loss
+
+
+def test_compiled_checkpoints_share_their_code_and_draw_their_dropout_again(graphs, monkeypatch):
+    compile_, regions = torch.compile, []
+
+    def counting(function, **options):
+        regions.extend([] if "backend" in options else [function])
+        return compile_(function, **{"backend": "aot_eager"} | options)  # it draws as eager code does
+
+    monkeypatch.setattr(torch, "compile", counting)
+    ours = train(harness.Trainer, habits.Checkpoints, graphs, compile=True, max_steps=9)
+    assert_alike(ours, train(L.Trainer, habits.Checkpoints, graphs, max_steps=9), 1e-4)
+    replay = ours.trainer.summary["replay"]
+    assert replay["compiled"] == replay["training"] == ["training_step"]
+    assert len(regions) == 3  # a block, the sum after it, and the head with the loss
 
 
 @pytest.mark.parametrize("precision", ["32", pytest.param("16-master", marks=pytest.mark.gpu)])

@@ -78,6 +78,18 @@ def test_a_weak_penalty_on_the_weights_is_not_rounded_away(graphs, first_step):
     assert ours.trainer.summary["replay"]["training"]
 
 
+@pytest.mark.parametrize("habit", [habits.CallsTwice, habits.Accumulates])
+def test_gradients_that_add_up_stay_in_place_so_that_the_update_is_replayed(graphs, habit):
+    class Watched(habit):
+        def on_before_optimizer_step(self, optimizer):
+            kept.append(self.net.first.weight.grad.untyped_storage()._cdata)
+            ballast.append(torch.empty_like(self.net.first.weight))
+
+    kept, ballast = [], []
+    train(harness.Trainer, Watched, graphs, limit_val_batches=0)
+    assert len(set(kept[-4:])) == 1
+
+
 def test_gradients_that_nothing_adds_to_stay_in_half_precision(graphs):
     module = train(harness.Trainer, habits.Plain, graphs, precision="bf16-master")
     assert module.trainer.precision_plugin.gradients_may_stay_narrow

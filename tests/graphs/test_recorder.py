@@ -1,12 +1,18 @@
 """Capturing on a real GPU."""
 
 import json
+import math
+import sys
+import threading
 from pathlib import Path
 
 import pytest
 import torch
 
+import harness
 from harness.graphs.recorder import Pool, Recorder
+from tests.graphs import habits
+from tests.helpers import fitted
 
 pytestmark = pytest.mark.gpu
 
@@ -33,3 +39,36 @@ def test_replays_draw_the_random_numbers_that_eager_calls_would():
             drawn.append(numbers.clone())
     torch.manual_seed(0)
     assert all(torch.equal(each, torch.rand(8, device="cuda")) for each in drawn)
+
+
+def test_a_capture_that_cuda_gives_up_on_leaves_the_device_usable():
+    recorder, total = Recorder(torch.device("cuda", 0), lambda: None), torch.zeros(4, device="cuda")
+    with pytest.raises(RuntimeError):
+        recorder.capture(lambda: total.add_(1).sum().item(), Pool())
+    torch.manual_seed(0)
+    drawn = torch.rand(4, device="cuda")
+    torch.manual_seed(0)
+    recorder.capture(lambda: total.add_(torch.rand(4, device="cuda")), Pool())[0]()
+    assert torch.equal(total, drawn)
+
+
+def test_another_thread_may_use_cuda_throughout():
+    done, rounds, errors = threading.Event(), [], []
+
+    def busy():
+        try:
+            while not done.is_set():
+                rounds.append((torch.randn(64, 64, device="cuda") @ torch.ones(64, 64, device="cuda")).sum().item())
+                torch.cuda.synchronize()
+                torch.cuda.empty_cache()
+        except Exception as error:
+            errors.append(error)
+
+    (thread := threading.Thread(target=busy)).start()
+    try:
+        module = fitted(harness.Trainer, habits.ManyShapes, "cuda", max_epochs=2)
+    finally:
+        done.set()
+        thread.join()
+    assert not errors and len(rounds) > 10 and all(map(math.isfinite, rounds))
+    assert bool(module.trainer.summary["replay"]["training"]) == (sys.version_info >= (3, 12))

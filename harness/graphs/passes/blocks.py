@@ -6,25 +6,35 @@ from typing import Any
 
 from torch import fx, nn
 
+from harness.graphs.passes.recomputation import is_region
 from harness.graphs.reading import CONVOLUTIONS, PRODUCTS, name_of, placeholders, results, tensors_of
 from harness.internals.dynamo import compile_graph
 
 _LEAST_REPEATS = 4
 Compiled = dict[str, Callable[..., Any]]
+# A function, and the nodes whose values it takes and gives.
+Step = tuple[Callable[..., Any], list[fx.Node], list[fx.Node]]
 
 
 def compile_blocks(module: fx.GraphModule, known: Compiled) -> Callable[..., Any]:
     """`known` holds the regions compiled so far, by their code."""
     graph = module.graph
-    # Subgraphs and changes of mode cannot be cut through.
-    if any(node.op == "get_attr" or name_of(node).startswith(("_enter", "_set_")) for node in graph.nodes):
-        return compile_graph(module)
+    checkpoints = {node: node.args[0] for node in graph.nodes if is_region(node)}
+    nodes = [node for node in graph.nodes if node.op not in ("placeholder", "output")]
+    nodes = [node for node in nodes if node not in checkpoints.values()]
+    # Other subgraphs and changes of mode cannot be cut through.
+    if any(node.op == "get_attr" or name_of(node).startswith(("_enter", "_set_")) for node in nodes):
+        return module.forward if checkpoints else compile_graph(module)
     cuts, regions = _cuts(graph), list[list[fx.Node]]([[]])
-    for node in graph.nodes:
-        if node.op not in ("placeholder", "output"):
-            regions[-1].append(node)
-            regions += [[]] if node in cuts else []
-    steps = [_compile_region(region, known) for region in regions if region]
+    for node in nodes:
+        regions += [[]] if node in checkpoints else []
+        regions[-1].append(node)
+        regions += [[]] if node in cuts or node in checkpoints else []
+    steps = [
+        _compile_checkpoint(module, each[0], known) if each[0] in checkpoints else _compile_region(each, known)
+        for each in regions
+        if each
+    ]
     first, last = placeholders(graph), results(graph)
 
     def run(*inputs: Any) -> tuple:
@@ -53,8 +63,12 @@ def _cuts(graph: fx.Graph) -> set[fx.Node]:
     return set(alike[max(repeated, key=len)]) if repeated else set()
 
 
-def _compile_region(nodes: list[fx.Node], known: Compiled) -> tuple[Callable[..., Any], list[fx.Node], list[fx.Node]]:
-    """The compiled function, and the nodes whose values it takes and gives."""
+def _compile_checkpoint(module: fx.GraphModule, node: Any, known: Compiled) -> Step:
+    body = compile_blocks(getattr(module, node.args[0].target), known)
+    return lambda *inputs: [node.target(body, *inputs)], list(node.args[1:]), [node]
+
+
+def _compile_region(nodes: list[fx.Node], known: Compiled) -> Step:
     inside = set(nodes)
     takes = list(dict.fromkeys(source for node in nodes for source in node.all_input_nodes if source not in inside))
     gives = [node for node in nodes if not node.users.keys() <= inside]
@@ -67,5 +81,5 @@ def _compile_region(nodes: list[fx.Node], known: Compiled) -> tuple[Callable[...
     region = fx.GraphModule(nn.Module(), graph)
     key = f"{region.code}{[id(node.target) for node in nodes if callable(node.target)]}"
     if key not in known:
-        known[key] = compile_graph(region)
+        known[key] = region.forward if all(name_of(node) == "getitem" for node in nodes) else compile_graph(region)
     return known[key], takes, gives

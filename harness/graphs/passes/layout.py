@@ -5,6 +5,7 @@ from torch import Tensor, fx
 
 from harness.graphs.reading import name_of, placeholders, results, tensors_of
 from harness.internals.autograd import storage_id
+from harness.internals.dynamo import usual_value
 
 _CONVOLUTIONS = ("conv2d", "conv_transpose2d")
 # These convert back, or depend on the layout in ways that cannot be mended.
@@ -81,7 +82,7 @@ def _has_true_flag(node: fx.Node) -> bool:
 def _restore(graph: fx.Graph, source: fx.Node, user: fx.Node) -> None:
     for tensor in tensors_of(source)[:1]:
         if tensor.ndim > 2:
-            order = sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True)
+            order = sorted(range(tensor.ndim), key=lambda at: usual_value(tensor.stride(at)), reverse=True)
             with graph.inserting_before(user):
                 user.replace_input_with(source, graph.call_function(_in_order, (source, order)))
 
