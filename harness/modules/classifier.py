@@ -162,9 +162,9 @@ class Classifier(ManualModule):
             return loss, loss.detach()
         loss, accuracy = objective.class_loss(outputs, labels, self.label_smoothing)
         if self._multi_hot is not None and outputs.ndim == 2:
-            loss = torch.where(
-                self._multi_hot, objective.label_losses(outputs, labels, self.label_smoothing).mean(), loss
-            )
+            each = objective.label_losses(outputs, labels, self.label_smoothing)
+            right = torch.eq(*objective.aligned(outputs > 0, labels >= 0.5)).mean(dtype=torch.float32)
+            return torch.where(self._multi_hot, each.mean(), loss), torch.where(self._multi_hot, right, accuracy)
         return loss, accuracy
 
     def training_loss(self, batch: Any, batch_idx: int) -> Tensor:

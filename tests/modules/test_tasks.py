@@ -91,6 +91,7 @@ def test_multi_hot_targets_train_a_sigmoid_for_each_label_even_if_the_first_batc
     labels[:8] = torch.eye(4).repeat(2, 1)
     module, trainer = trained(inputs, labels.to(dtype))
     torch.testing.assert_close(module.state_dict(), trained_by_hand(inputs, labels, loss))
+    assert module._loss(inputs, labels)[1] == ((module(inputs) > 0) == labels).float().mean()
     trainer.save_checkpoint("last.ckpt")
     (scores, *_) = trainer.predict(Classifier(nn.Linear(4, 4), 4), loader(inputs), ckpt_path="last.ckpt")
     torch.testing.assert_close(scores, module(inputs[:8]).sigmoid())
