@@ -276,7 +276,9 @@ def documented_commands():
 
 @pytest.mark.parametrize("line", documented_commands())
 def test_documented_commands_parse(line):
-    command, *arguments = shlex.split(line.replace("examples/", f"{ROOT}/examples/").replace("path/to/images", "."))
+    Path("labels.csv").touch()
+    line = line.replace("examples/", f"{ROOT}/examples/").replace("path/to/images", ".").replace("path/to/", "")
+    command, *arguments = shlex.split(line)
     options = from_arguments(arguments, command)
     if command in ("bench", "compare"):
         plan = make_plan(command, options)
