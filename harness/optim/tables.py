@@ -4,13 +4,13 @@ import math
 import os
 import shutil
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from importlib import import_module
 from itertools import chain
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -26,6 +26,7 @@ _LAYOUTS = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d
 
 _DTYPE = attrgetter("dtype")
 Row = Sequence[Tensor]
+T = TypeVar("T")
 
 _recent: OrderedDict[tuple, Tensor] = OrderedDict()
 # A graph reads its tables on every replay, so those are never dropped.
@@ -66,11 +67,16 @@ def _give_up(device: torch.device, error: Exception) -> None:
 
 def launch(kernel: str, programs: int, device: torch.device, *arguments: object, **constants: object) -> bool:
     """False if Triton has failed, now or before, and so nothing ran."""
+    return bool(attempt(device, lambda: [getattr(kernels(), kernel)[(programs,)](*arguments, **constants)]))
+
+
+def attempt(device: torch.device, work: Callable[..., T], *arguments: object) -> T | None:
+    """The result of work that launches one kernel, or None if Triton has failed, now or before."""
     if why_no_kernels(device):
-        return False
+        return None
     try:
         with on_device(device):
-            getattr(kernels(), kernel)[(programs,)](*arguments, **constants)
+            return work(*arguments)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
@@ -78,8 +84,7 @@ def launch(kernel: str, programs: int, device: torch.device, *arguments: object,
             raise RuntimeError(error) from error
         _give_up(device, error)
         notice(why_no_kernels(device))
-        return False
-    return True
+        return None
 
 
 @cache

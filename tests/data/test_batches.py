@@ -7,9 +7,12 @@ import pytest
 import torch
 from torch.utils.data import DistributedSampler
 
+from harness import notices
+from harness.data.batches import augment
 from harness.data.batches.augment import Augmentation, BatchMaker
 from harness.data.batches.loader import ImageLoader
 from harness.data.samples import Split, share_by_position
+from harness.optim import tables
 
 MEAN, STD = np.array([0.4, 0.5, 0.6]), np.array([0.2, 0.25, 0.3])
 
@@ -44,6 +47,17 @@ def test_kernel_and_torch_batches_match_numpy(device, augmentation, dtype, chann
         np.testing.assert_allclose(images.cpu().double(), expected, atol=1e-5 if dtype == torch.float32 else 2e-3)
         assert labels.tolist() == plan[5:20, 0].tolist()
         assert images.is_contiguous(memory_format=torch.channels_last) == channels_last
+
+
+def test_a_batch_kernel_that_cannot_be_built_gives_way_to_torch(monkeypatch):
+    monkeypatch.setattr(tables, "_failures", {torch.device("cpu"): None})
+    monkeypatch.setattr(augment, "kernels", lambda: None)
+    data, make = split(), maker(Augmentation(True, 3, 3))
+    plan, make.has_kernel = make.augmentation.plan(data, (0, 0)), True
+    with notices.collected() as said:
+        batches = [make(data.pixels, plan, first, 5) for first in (0, 5)]
+    torch.testing.assert_close(batches, [make.with_torch(data.pixels, plan, first, 5) for first in (0, 5)])
+    assert len(said) == 1 and said[0].startswith("Triton cannot run here")
 
 
 def labels_of(data, batch_size=5, **options):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from harness.data.samples import Split
 from harness.errors import require
-from harness.optim.tables import has_kernels
+from harness.optim.tables import attempt, has_kernels
 
 _BLOCK = 1024
 
@@ -91,8 +91,8 @@ class BatchMaker:
         self._gathered: dict[int, Tensor] = {}
 
     def __call__(self, pixels: Tensor, plan: Tensor, first: int, count: int) -> tuple[Tensor, Tensor]:
-        make = self.with_kernel if self.has_kernel else self.with_torch
-        images, labels = make(pixels, plan, first, count)
+        made = self.has_kernel and attempt(pixels.device, self.with_kernel, pixels, plan, first, count)
+        images, labels = made or self.with_torch(pixels, plan, first, count)
         if self.targets is None:
             return images, labels
         if self.in_place and count in self._gathered:

@@ -13,6 +13,7 @@ from harness.data.batches.augment import BatchMaker, cut_out
 from harness.data.batches.crop import crop_table, crop_with_kernel, crop_with_torch, draw_boxes
 from harness.data.batches.device import to_device
 from harness.data.batches.transforms import Mix, Transform, blend_weights, draw_jitter, jitter
+from harness.optim.tables import attempt
 
 
 class Pipeline:
@@ -31,7 +32,8 @@ class Pipeline:
 
     def crop(self, pixels: Tensor, rows: np.ndarray, sizes: np.ndarray, random: np.random.Generator) -> Tensor:
         table = crop_table(rows, sizes, draw_boxes(sizes, self.options.random_crop, random))
-        return (crop_with_kernel if self.maker.has_kernel else crop_with_torch)(pixels, table, self.size)
+        crops = attempt(pixels.device, crop_with_kernel, pixels, table, self.size) if self.maker.has_kernel else None
+        return crop_with_torch(pixels, table, self.size) if crops is None else crops
 
     def __call__(
         self, pixels: Tensor, plan: Tensor, first: int, count: int, random: np.random.Generator
