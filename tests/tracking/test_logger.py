@@ -1,8 +1,12 @@
 """What a run shows in TensorBoard."""
 
+from tensorboard.backend.event_processing import plugin_event_accumulator
 from tensorboard.backend.event_processing.event_multiplexer import EventMultiplexer
+from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.hparams import metadata
+from tensorboard.util.tensor_util import make_ndarray
 
+from harness.tracking.events import EventFile
 from tests.helpers import RUN, SUBJECTS, curve, events, run
 from tests.run.subjects import OWN
 
@@ -30,3 +34,14 @@ def test_the_run_list_tells_runs_apart():
         "version_2/Checkpoints_",
         "version_3/Regression_bf16-mixed_validate",
     ]
+
+
+def test_steps_that_a_killed_run_never_saved_are_shown_once(tmp_path):
+    for resume_step, steps, value in ((None, range(8), 1), (5, range(5, 10), 2)):
+        file = EventFile(tmp_path, resume_step)
+        for step in steps:
+            file.add_summary(Summary(value=[Summary.Value(tag="loss", simple_value=value)]), step)
+        file.finish()
+    shown = plugin_event_accumulator.EventAccumulator(str(tmp_path), tensor_size_guidance={"scalars": 0}).Reload()
+    points = [(each.step, make_ndarray(each.tensor_proto).item()) for each in shown.Tensors("loss")]
+    assert points == [(step, 1 + (step >= 5)) for step in range(10)]
