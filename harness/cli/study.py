@@ -5,14 +5,12 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from harness.cli.terminal import print_help, print_studies, print_wrapped
+from harness.cli.terminal import print_help, print_studies, print_table, print_wrapped
 from harness.config.options import from_arguments, last
 from harness.errors import HarnessError, require
 from harness.files import staged, write_json
-from harness.report.render.drawing import shortened
 from harness.report.render.page import PAGE, write_report
-from harness.report.render.side_by_side import runs_table
-from harness.report.render.tables import text_table
+from harness.report.render.side_by_side import runs_table, settings_table
 from harness.report.results import RESULTS, RESULTS_FORMAT, read_results
 from harness.run.saved import gather
 from harness.study.runner import run_study
@@ -59,9 +57,11 @@ def _report(command: str, arguments: Sequence[str]) -> int:
         write_report(draft, studies, runs)
     print_studies(studies)
     if runs:
-        table = runs_table(runs)
-        print(f"\n{text_table(table.headers, [[shortened(text, 40) for text in row] for row in table.rows])}\n")
-        for note in table.notes:
-            print_wrapped(note, "  - ")
+        print_table(runs_table(runs))
+        settings = settings_table(runs)
+        if settings.rows:
+            print(f"\n{settings.headers[1]}")
+        for name, differing in settings.rows:
+            print_wrapped(differing, f"  {name}: ")
     print(f"\nReport: {given.out / PAGE}")
     return 0

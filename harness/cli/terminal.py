@@ -1,31 +1,42 @@
-"""Tables and option lists in the terminal."""
+"""Tables and verdicts in the terminal."""
 
 import shutil
 import textwrap
 from collections.abc import Mapping, Sequence
 
-from harness.report.render.tables import table_of, text_table
+from harness.report.render.tables import Table, table_of, text_table
 from harness.report.results import Study
 from harness.report.stats.rows import groups_of
-from harness.report.stats.verdict import judge
+from harness.report.stats.verdict import NO_SPEED, judge
 
 
 def print_studies(studies: Sequence[Study]) -> None:
     """A column for each precision, so that the table fits a terminal."""
+    untimed = False
     for group in (group for study in studies for group in groups_of(study)):
         table, verdict = table_of(group), judge(group)
         headers, *rows = zip(table.headers, *table.rows, strict=True)
-        print(f"\n{group.title}\n")
-        print(text_table(["", *headers[1:]], rows))
-        print(f"\n{verdict.headline}")
+        print(f"\n{group.title}\n\n{text_table(['', *headers[1:]], rows)}")
+        untimed |= verdict.headline == NO_SPEED
+        if verdict.headline != NO_SPEED:
+            print(f"\n{verdict.headline}")
         saved = {each["about"]: each["headline"] for each in group.study.get("verdicts", ())}
         if saved.get(group.title, verdict.headline) != verdict.headline:
             print(f"  - As saved, the verdict read: {saved[group.title]}")
         for line in (*verdict.reasons, *table.notes):
             print_wrapped(line, "  - ")
+    if untimed:
+        print(f"\n{NO_SPEED}")
 
 
-def print_wrapped(text: str, prefix: str = "") -> None:
+def print_table(table: Table, most: int | None = None) -> None:
+    print(f"\n{text_table(table.headers, table.rows[:most], table.last_is_text)}" + "\n" * bool(table.notes))
+    for note in table.notes:
+        print_wrapped(note, "  - ")
+
+
+def print_wrapped(text: str, prefix: str = "", gap: bool = False) -> None:
+    print(end="\n" * gap)
     width = max(60, shutil.get_terminal_size((120, 0)).columns - 1)
     indent = " " * len(prefix)
     print(

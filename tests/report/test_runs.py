@@ -21,10 +21,14 @@ def test_runs_are_set_side_by_side_by_the_settings_that_differ(capsys):
     (second / "summary.json").write_text(json.dumps(summary(second) | {"name": "=<b>slow</b>"}))
     assert cli("report lightning_logs") == 0 and cli("report lightning_logs/report --out again") == 0
     headers, _, *lines = capsys.readouterr().out.strip().splitlines()
-    assert headers.split() == ["version_0", "=<b>slow</b>"]
-    assert [line.split() for line in lines[:2]] == [["model.lr", "0.1", "0.02"], ["Status", "finished", "finished"]]
+    assert headers.split()[:2] == ["Run", "val/acc"] and [line.split()[0] for line in lines[:2]] == [
+        "version_0",
+        "=<b>slow</b>",
+    ]
+    assert {"  version_0: model.lr=0.1", "  =<b>slow</b>: model.lr=0.02"} <= set(lines)
     page = Path("again/report.html").read_text()
     assert "<b>" not in page and "&lt;b&gt;slow" in page and "<img" in page
+    assert page.index("val/acc") < page.index("<details>") < page.index("model.lr")
     with Path("again/results.csv").open(encoding="utf-8-sig") as file:
         rows = list(csv.DictReader(file))
     assert (rows[1]["name"], float(rows[1]["val/loss"])) == ("'=<b>slow</b>", summary(second)["metrics"]["val/loss"])
@@ -35,8 +39,8 @@ def test_runs_are_set_side_by_side_by_the_settings_that_differ(capsys):
     shutil.copytree(ROOT / "tests/stored/format_1/run", "old/version_1")
     assert cli(f"report old {second}") == 0
     out = capsys.readouterr().out
-    assert re.search(r"old/version_1 +lightning_logs/version_1", out) and re.search("precision +16-master +32", out)
-    assert re.search("Status +finished +unfinished", out)
+    assert re.search(r"old/version_1 .* finished .* 16-master", out)
+    assert re.search(r"lightning_logs/version_1 .* unfinished .* 32", out)
 
 
 def test_a_resumed_run_has_the_same_settings_and_says_which_steps_were_timed(capsys):
@@ -45,8 +49,8 @@ def test_a_resumed_run_has_the_same_settings_and_says_which_steps_were_timed(cap
     assert cli("fit --resume lightning_logs/version_1 --trainer.max_steps 5") == 0
     assert "5 (the last 3 in " in capsys.readouterr().out
     assert cli("report lightning_logs") == 0
-    _, _, *lines = (line.split() for line in capsys.readouterr().out.strip().splitlines())
-    assert lines[0][0] == "Status" and ["Timed", "from", "step", "2"] in lines
+    out = capsys.readouterr().out
+    assert "Settings that differ" not in out and "Timed from step" in out
 
 
 def test_a_folder_gives_its_runs_at_any_depth_and_its_studies_without_their_own_runs():

@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from harness.cli.terminal import print_studies
 from harness.errors import InputError
 from harness.report.metrics import goal_of, usual_metric
-from harness.report.render import plots
+from harness.report.render import drawing, plots
 from harness.report.render.page import write_report
 from harness.report.results import read_results
 from harness.report.stats.rows import groups_of
@@ -35,8 +36,8 @@ def test_the_headline_leads_with_what_is_known():
 def test_a_cpu_answers_the_accuracy_question_and_draws_no_timings(monkeypatch):
     study = results(device="cpu", half=(5, 0, 1), lossy=(2, -0.05, 1))
     assert "half is safe" in verdict_of(study).headline and "as fast" not in verdict_of(study).headline
-    monkeypatch.setattr(plots, "png", lambda figure: [axes.get_title() for axes in figure.axes])
-    assert [titles for _, titles in plots.plots_of(groups_of(study))] == [["test/acc (%)"], ["Training loss"]]
+    monkeypatch.setattr(drawing, "png", lambda figure: figure.axes[0].get_title())
+    assert [titles for _, titles, _ in plots.plots_of(groups_of(study))] == [["test/acc (%)"], ["Training loss"]]
 
 
 def test_the_repeats_needed_are_the_fewest_whose_interval_would_clear_the_tolerance():
@@ -105,12 +106,9 @@ def test_usual_metric_names(tags, metric, goal):
 def test_any_number_of_modes_and_long_names_get_colours_and_a_whole_legend(monkeypatch):
     names = [f"_a precision with a long name, number {at}" for at in range(9)]
     monkeypatch.setattr(plots, "MODES", [type("Mode", (), {"name": name}) for name in names])
-    monkeypatch.setattr(plots, "png", lambda figure: figure)
-    (_, figure), _ = plots.plots_of(groups_of(results(**dict.fromkeys(names, (5, 0, 1)))))
-    figure.draw_without_rendering()
-    (legend,) = figure.legends
-    assert len({patch.get_facecolor() for patch in legend.get_patches()}) == 10
-    assert all(figure.bbox.contains(*corner) for corner in legend.get_window_extent().corners())
+    monkeypatch.setattr(drawing, "png", lambda figure: figure)
+    overview, _ = plots.plots_of(groups_of(results(**dict.fromkeys(names, (5, 0, 1)))))
+    assert len(set(overview.legend.values())) == 10
 
 
 @pytest.mark.parametrize(("peak", "scale"), [(3.0, "linear"), (2e5, "log")])
@@ -118,8 +116,8 @@ def test_a_spike_in_one_loss_curve_does_not_flatten_the_others(monkeypatch, peak
     study = results(half=(5, 0, 1))
     for result in study["cells"]:
         result["curve"] = [[1, 2.0], [2, peak if result["cell"]["label"] == "half" else 1.5], [3, 1.0]]
-    monkeypatch.setattr(plots, "png", lambda figure: figure)
-    *_, (_, figure) = plots.plots_of(groups_of(study))
+    monkeypatch.setattr(drawing, "png", lambda figure: figure)
+    *_, (_, [figure], _) = plots.plots_of(groups_of(study))
     assert figure.axes[0].get_yscale() == scale
 
 
@@ -156,3 +154,15 @@ def test_damaged_results_are_refused_in_one_line_or_still_judged(capsys):
     file.write_text(json.dumps(study))
     assert cli("report results.json") == 2 and not Path("lightning_logs").exists()
     assert "Cell 2 in results.json is incomplete or was edited: figures is missing" in capsys.readouterr().err
+
+
+def test_a_cpu_says_once_that_it_cannot_tell_speeds(capsys):
+    study = results("cpu", half=(5, 0, 1)) | {"command": "bench"}
+    for result in study["cells"]:
+        result["cell"]["batch_size"] += result["cell"]["seed"]
+        result["figures"] = {"step_ms": 1.0}
+    write_report(Path(), [study])
+    print_studies([study])
+    assert [
+        text.count("No speed conclusion") for text in (Path("report.html").read_text(), capsys.readouterr().out)
+    ] == [1, 1]

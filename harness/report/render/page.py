@@ -2,7 +2,8 @@
 
 import base64
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +12,65 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from harness.checkpoint import migrations
 from harness.files import write_csv, write_text
 from harness.precision.modes import MODES
+from harness.report.render.drawing import Plot
 from harness.report.render.plots import plots_of
-from harness.report.render.side_by_side import runs_plots, runs_records, runs_table
-from harness.report.render.tables import cell_records, table_of
+from harness.report.render.side_by_side import figures_table, runs_plots, runs_records, runs_table, settings_table
+from harness.report.render.tables import Table, cell_records, table_of
 from harness.report.results import RunRecord, Study
 from harness.report.stats.rows import Group, groups_of
-from harness.report.stats.verdict import judge
+from harness.report.stats.verdict import Verdict, verdicts_of
 
 PAGE = "report.html"
+_AGAINST = "Changes and speed-ups are against the first line of each table."
+_NOTES = {
+    "compare": f"{_AGAINST} Ranges in brackets are 95% intervals.",
+    "sequential": f"{_AGAINST} Ranges marked anytime hold at whichever repeat the study stops: the chance of calling "
+    "any unsafe choice safe is below 5%.",
+    "bench": "Step timings say nothing about accuracy; `harness compare` measures that.",
+}
+_METHODS = {
+    "both": "Every run had a process of its own, and the precisions took turns. Warm-up, autotuning and compilation "
+    "are left out of times and memory peaks, and so are images kept on the GPU. A figure after ± is the standard "
+    "deviation over runs.",
+    "compare": "Training time is the mean time of a batch after the warm-up, times the number of batches. Test time "
+    "is that of a whole pass, with its tracing if it is replayed. Runs are paired: one seed gives every precision the "
+    "same initial weights, order and augmentation, and the intervals come from the differences within pairs. A "
+    "precision is recommended only if its whole interval shows it to be faster and within the tolerance.",
+    "bench": "IQR is the range of the middle half of step times. Wait is the time between steps that goes to data, and "
+    "Loop the rest of it. The ceiling is the rate of a large matrix product on the same device, in the same precision.",
+}
+
+
+@dataclass(frozen=True)
+class Section:
+    """Tables under their titles, plots, paragraphs, and lists of named facts. An empty one is left out."""
+
+    title: str
+    tables: Sequence[tuple[str, Table]] = ()
+    plots: Sequence[Plot] = ()
+    text: Sequence[str] = ()
+    facts: Sequence[Mapping[str, object]] = ()
+    folded: bool = False
+
+
+def write_page(
+    path: Path,
+    title: str,
+    verdicts: Sequence[tuple[str, Verdict]],
+    sections: Sequence[Section],
+    notes: Sequence[str] = (),
+) -> None:
+    """One self-contained file. Each verdict comes with what it is about."""
+    templates = Environment(
+        loader=PackageLoader("harness.report.render", "."), autoescape=True, undefined=StrictUndefined
+    )
+    templates.filters["base64"] = lambda image: base64.b64encode(image).decode()
+    shown = [
+        each
+        for each in sections
+        if any(table.rows for _, table in each.tables) or each.plots or each.text or each.facts
+    ]
+    write_text(path, templates.get_template(PAGE).render(title=title, verdicts=verdicts, sections=shown, notes=notes))
 
 
 def write_report(folder: Path, studies: list[Study], runs: Sequence[RunRecord] = ()) -> None:
@@ -41,39 +93,37 @@ def write_report(folder: Path, studies: list[Study], runs: Sequence[RunRecord] =
 
     nouns = {group.noun for group in groups}
     sections = [
-        {
-            "title": f"{'Training' if command == 'compare' else 'One step of'} {subject}"
-            + f", by {noun}" * (len(nouns) > 1),
-            "plots": _encoded(plots_of(members)),
-            "tables": [(title_of(group), table_of(group)) for group in members],
-        }
+        Section(
+            f"{'Training' if command == 'compare' else 'One step of'} {subject}" + f", by {noun}" * (len(nouns) > 1),
+            [(title_of(group), table_of(group)) for group in members],
+            list(plots_of(members)),
+        )
         for (command, subject, _, noun), members in by_subject.items()
     ]
     if runs:
-        sections.append({"title": "Runs", "tables": [("", runs_table(runs))], "plots": _encoded(runs_plots(runs))})
-    used = {result["cell"]["precision"] for study in studies for result in study["cells"]}
-    templates = Environment(
-        loader=PackageLoader("harness.report.render", "."), autoescape=True, undefined=StrictUndefined
-    )
-    page = templates.get_template(PAGE).render(
-        title=f"Which {min(nouns, default='precision')} should I use?" if studies else "Runs side by side",
-        verdicts=[(title_of(group), judge(group)) for group in groups],
-        sections=sections,
-        modes=[mode for mode in MODES if mode.name in used],
-        commands={study["command"] for study in studies},
-        stopping={
-            "sequential" if each["judging"].get("sequential") else "fixed"
-            for each in ordered
-            if each["command"] == "compare"
-        },
-        setups=[setup_of(study, numbers[id(study)] or "Study") for study in ordered],
-        unfinished=sum(study["planned"] - len(study["cells"]) for study in studies),
-    )
-    write_text(folder / PAGE, page)
-
-
-def _encoded(plots: Iterable[tuple[str, bytes]]) -> list[tuple[str, str]]:
-    return [(caption, base64.b64encode(image).decode()) for caption, image in plots]
+        sections += [
+            Section("Runs" * bool(studies), [("", runs_table(runs))]),
+            Section("Settings that differ", [("", settings_table(runs))], folded=True),
+            Section("Every figure", [("", figures_table(runs))], folded=True),
+            Section("Curves", plots=list(runs_plots(runs))),
+        ]
+    if studies:
+        used = {result["cell"]["precision"] for study in studies for result in study["cells"]}
+        modes = {mode.name: mode.description for mode in MODES if mode.name in used}
+        method = [_METHODS[key] for key in ("both", *dict.fromkeys(study["command"] for study in ordered))]
+        setups = [setup_of(study, numbers[id(study)] or "Study") for study in ordered]
+        sections += [
+            Section("The precisions", facts=[modes]),
+            Section("How this was measured", text=method, facts=setups),
+        ]
+    kinds = ["sequential" if each["judging"].get("sequential") else each["command"] for each in ordered]
+    notes = [_NOTES[kind] for kind in dict.fromkeys(kinds)]
+    if unfinished := sum(study["planned"] - len(study["cells"]) for study in studies):
+        warning = [("", Verdict(f"This study is unfinished: {unfinished} run(s) are missing.", []))]
+    else:
+        warning = []
+    title = f"Which {min(nouns, default='precision')} should I use?" if studies else "Runs side by side"
+    write_page(folder / PAGE, title, [*warning, *verdicts_of(groups, title_of)], sections, notes)
 
 
 def _data(study: Study) -> str:

@@ -6,32 +6,38 @@ from typing import Any
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.patches import Patch
 
 from harness.precision.modes import MODES
 from harness.report.metrics import is_accuracy
-from harness.report.render.drawing import STYLE, add_legend, colour, panels, png, series_colour, shortened
+from harness.report.render.drawing import (
+    STYLE,
+    Plot,
+    colour,
+    panel,
+    plot,
+    series_colour,
+    shortened,
+)
 from harness.report.render.tables import BURN_IN_POINTS
 from harness.report.stats.rows import Group, Row
 
 _BANDS = "Each line is the mean over runs, and its band their range."
 
 
-def plots_of(groups: list[Group]) -> Iterator[tuple[str, bytes]]:
-    """Captions and PNG images for groups with one subject, which differ in batch size, settings or machine."""
+def plots_of(groups: list[Group]) -> Iterator[Plot]:
+    """For groups with one subject, which differ in batch size, settings or machine."""
     with matplotlib.rc_context(STYLE):
         comparing = groups[0].study["command"] == "compare"
         if titles := _overview_titles(groups, comparing):
             caption = "Means over runs. Error bars show one standard deviation."
             timed = "Median step time, with a bar up to the 95th percentile, and peak memory."
-            yield caption if comparing else timed, png(_overview(groups, titles))
+            yield plot(caption if comparing else timed, _overview(groups, titles), _legend(groups))
         if curves := [(group, tag) for group in groups for tag in _curve_tags(group)]:
             validated = " and validation" if any(tag for _, tag in curves) else ""
-            yield f"Training loss{validated}. {_BANDS}", png(_curves(curves, groups))
+            yield plot(f"Training loss{validated}. {_BANDS}", _curves(curves, groups), _legend(groups))
         for group in groups:
             if any(len(points) >= BURN_IN_POINTS for points in _series(group, "timeline")):
-                yield f"Burn-in of {group.title}.", png(_burn_in(group))
+                yield plot(f"Burn-in of {group.title}.", _burn_in(group), _legend([group]))
 
 
 def _series(group: Group, key: str) -> list[Any]:
@@ -51,9 +57,9 @@ def _colour(row: Row, groups: list[Group]) -> str:
     )
 
 
-def _with_legend(figure: Figure, groups: list[Group]) -> Figure:
+def _legend(groups: list[Group]) -> dict[str, str]:
     rows = {row.label + (" (emulated)" if row.emulated else ""): row for group in groups for row in group.rows}
-    return add_legend(figure, {name: Patch(color=_colour(row, groups)) for name, row in rows.items()})
+    return {name: _colour(row, groups) for name, row in rows.items()}
 
 
 def _place(group: Group, groups: list[Group]) -> str:
@@ -85,9 +91,9 @@ def _overview_titles(groups: list[Group], comparing: bool) -> dict[str, str]:
     }
 
 
-def _overview(groups: list[Group], titles: dict[str, str]) -> Figure:
-    figure, all_axes = panels(len(titles), 3 if len(groups) < 5 else 1)
-    for axes, (name, title) in zip(all_axes, titles.items(), strict=True):
+def _overview(groups: list[Group], titles: dict[str, str]) -> Iterator[Axes]:
+    for name, title in titles.items():
+        axes = panel(title, min(11, max(3.9, 1.1 * len(groups))))
         shown = [group for group in groups if name == "metric" or _is_timed(group)]
         for place, group in enumerate(shown):
             width = 0.8 / max(3, len(group.rows))
@@ -95,10 +101,10 @@ def _overview(groups: list[Group], titles: dict[str, str]) -> Figure:
             for index, row in enumerate(group.rows):
                 x = place + (index - (len(group.rows) - 1) / 2) * width
                 _mark(axes, x, width, row, name, factor, _colour(row, groups))
-        axes.set(title=title, xlim=(-0.5, len(shown) - 0.5))
+        axes.set(xlim=(-0.5, len(shown) - 0.5))
         axes.set_xticks(range(len(shown)), [_place(group, groups) for group in shown])
         axes.grid(axis="y", color="#e5e5e5")
-    return _with_legend(figure, groups)
+        yield axes
 
 
 def _mark(axes: Axes, x: float, width: float, row: Row, figure: str, factor: float, shade: str) -> None:
@@ -122,9 +128,9 @@ def _curve_tags(group: Group) -> list[str]:
     return [""] * any(_series(group, "curve")) + list(validated)
 
 
-def _curves(curves: list[tuple[Group, str]], groups: list[Group]) -> Figure:
-    figure, all_axes = panels(len(curves), max(len(_curve_tags(group)) for group in groups) if curves[-1][1] else 3)
-    for axes, (group, tag) in zip(all_axes, curves, strict=True):
+def _curves(curves: list[tuple[Group, str]], groups: list[Group]) -> Iterator[Axes]:
+    for group, tag in curves:
+        axes = panel("")
         in_percent = is_accuracy(tag) and group.is_accuracy
         for row in group.rows:
             found = (each.get("validation", {}).get(tag) if tag else each.get("curve") for each in row.finished)
@@ -135,7 +141,7 @@ def _curves(curves: list[tuple[Group, str]], groups: list[Group]) -> Figure:
         title = shortened(tag, 36) + " (%)" * in_percent or "Training loss"
         place = _place(group, groups).replace("\n", ", ") if len(groups) > 1 else ""
         axes.set(title=f"{title}\n{shortened(place, 40)}".strip(), xlabel="Batches")
-    return _with_legend(figure, groups)
+        yield axes
 
 
 def _band(axes: Axes, runs: list[dict[int, float | None]], factor: float, shade: str) -> None:
@@ -150,15 +156,15 @@ def _band(axes: Axes, runs: list[dict[int, float | None]], factor: float, shade:
         axes.fill_between(batches, values.min(axis=0), values.max(axis=0), color=shade, alpha=0.12, lw=0)
 
 
-def _burn_in(group: Group) -> Figure:
+def _burn_in(group: Group) -> Iterator[Axes]:
     titles = {"step_ms": "Step time (ms)", "temperature_c": "Temperature (°C)", "clock_mhz": "Clock (MHz)"}
     points = [point for timeline in _series(group, "timeline") for point in timeline]
     titles = {key: title for key, title in titles.items() if any(point[key] is not None for point in points)}
-    figure, all_axes = panels(len(titles))
-    for axes, (key, title) in zip(all_axes, titles.items(), strict=True):
+    for key, title in titles.items():
+        axes = panel(title)
         for row in group.rows:
             for result in row.finished:
                 values = np.array([(point["seconds"], point[key]) for point in result.get("timeline", ())], dtype=float)
                 axes.plot(*values.reshape(-1, 2).T, color=_colour(row, [group]))
-        axes.set(title=title, xlabel="Seconds", ylim=(0, 1.15 * max(point[key] or 0 for point in points)))
-    return _with_legend(figure, [group])
+        axes.set(xlabel="Seconds", ylim=(0, 1.15 * max(point[key] or 0 for point in points)))
+        yield axes

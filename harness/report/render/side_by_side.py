@@ -1,20 +1,21 @@
 """Single runs next to each other, told apart by the settings in which they differ."""
 
+import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import PurePath
 from typing import Any
 
 import matplotlib
 import numpy as np
-from matplotlib.patches import Patch
 
-from harness.report.metrics import is_accuracy, is_own, stage_of
-from harness.report.render.drawing import STYLE, add_legend, panels, png, series_colour, shortened
+from harness.report.metrics import is_accuracy, is_own, stage_of, usual_metric
+from harness.report.render.drawing import STYLE, Plot, panel, plot, series_colour, shortened
 from harness.report.render.tables import Table
 from harness.report.results import RunRecord
 
-_MOST_CURVES = 9
+_MOST_CURVES, _MOST_RESULTS = 9, 4
+_NAMING = ("precision", "model")
 _TIMINGS = {"step_ms": "Step ms", "samples_per_s": "Samples/s", "data_wait_share": "Waiting for data"}
 _MEMORY = {"memory/allocated_peak_mib": "GPU MiB", "memory/host_rss_mib": "Host MiB"}
 
@@ -41,9 +42,12 @@ def differences(runs: list[RunRecord]) -> dict[str, list[str]]:
     return found | ({"device": devices} if len(set(devices) - {""}) > 1 else {})
 
 
+def _metrics(run: RunRecord) -> dict[str, Any]:
+    return run["summary"].get("metrics") or {tag: curve[-1][1] for tag, curve in run["curves"].items() if curve}
+
+
 def _figures(run: RunRecord) -> dict[str, Any]:
-    summary = run["summary"]
-    metrics = summary.get("metrics") or {tag: curve[-1][1] for tag, curve in run["curves"].items() if curve}
+    summary, metrics = run["summary"], _metrics(run)
     figures = {
         "Status": summary["status"],
         "Steps": summary.get("steps"),
@@ -57,19 +61,41 @@ def _figures(run: RunRecord) -> dict[str, Any]:
 
 def _text(name: str, value: Any) -> str:
     if value is None or isinstance(value, str):
-        return value or ""
+        return shortened(PurePath(value).name, 28) if name == "model" and value else value or ""
     if (is_accuracy(name) or name == _TIMINGS["data_wait_share"]) and 0 <= value <= 1:
         return f"{value:.2%}"
-    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+    return f"{value:,.0f}" if abs(value) >= 1000 or isinstance(value, int) else f"{value:#.4g}"
+
+
+def _table(runs: list[RunRecord], titles: Iterable[str], notes: list[str]) -> Table:
+    """A line for each run. A column that no run has a figure for is left out."""
+    figures = [_figures(run) | {key: run["settings"].get(key) for key in _NAMING} for run in runs]
+    columns = {title: [_text(title, each.get(title)) for each in figures] for title in titles}
+    columns = {"Run": names_of(runs)} | {title: texts for title, texts in columns.items() if any(texts)}
+    return Table(list(columns), [list(row) for row in zip(*columns.values(), strict=True)], notes)
+
+
+def figures_table(runs: list[RunRecord]) -> Table:
+    return _table(runs, dict.fromkeys(title for run in runs for title in _figures(run)), [])
+
+
+def settings_table(runs: list[RunRecord]) -> Table:
+    differing = differences(runs)
+    rows = [
+        [name, ", ".join(f"{key}={values[at]}" for key, values in differing.items() if values[at])]
+        for at, name in enumerate(names_of(runs))
+    ]
+    return Table(["Run", "Settings that differ"], rows if differing else [], [], last_is_text=True)
 
 
 def runs_table(runs: list[RunRecord]) -> Table:
-    """A line for each setting that differs and each figure, and a column for each run."""
-    names, figures = names_of(runs), [_figures(run) for run in runs]
-    rows = [[key, *(value or "-" for value in values)] for key, values in differences(runs).items()]
-    for title in dict.fromkeys(title for each in figures for title in each):
-        if any(texts := [_text(title, each.get(title)) for each in figures]):
-            rows.append([title, *texts])
+    """The main results, as few as fit a laptop's screen."""
+    names, logged = names_of(runs), [[tag for tag in _metrics(run) if is_own(tag)] for run in runs]
+    tags = sorted(set().union(*logged), key=lambda tag: ("loss" not in tag, tag))
+    results = [*filter(None, map(usual_metric, logged)), *filter(stage_of, tags)] or tags
+    unusual = ["Status"] * any(run["summary"]["status"] != "finished" for run in runs)
+    titles = [*list(dict.fromkeys(results))[:_MOST_RESULTS], *unusual, "Steps", "Train s", "Timed from step", "Step ms"]
+    titles += [*_MEMORY.values(), *(key for key in _NAMING if key in differences(runs))]
     notes = [
         f"{name}: {error}" for name, run in zip(names, runs, strict=True) if (error := run["summary"].get("error"))
     ]
@@ -79,7 +105,7 @@ def runs_table(runs: list[RunRecord]) -> Table:
         notes.append("A CPU emulates half precision, so those timings say nothing about a GPU.")
     if len(runs) > 1:
         notes.append("Single runs differ by chance too. `harness compare --vary` repeats them, and gives intervals.")
-    return Table(["", *names], rows, notes)
+    return _table(runs, titles, notes)
 
 
 def runs_records(runs: list[RunRecord]) -> list[dict[str, Any]]:
@@ -93,19 +119,15 @@ def runs_records(runs: list[RunRecord]) -> list[dict[str, Any]]:
     ]
 
 
-def runs_plots(runs: list[RunRecord]) -> Iterator[tuple[str, bytes]]:
+def runs_plots(runs: list[RunRecord]) -> Iterator[Plot]:
     drawn = {tag for run in runs for tag, curve in run["curves"].items() if len(curve) > 1 or stage_of(tag) == "val"}
-    tags = sorted(drawn, key=lambda tag: (not ("loss" in tag or is_accuracy(tag)), tag))[:_MOST_CURVES]
-    if not tags:
-        return
+    tags = sorted(drawn, key=lambda tag: (not ("loss" in tag or is_accuracy(tag)), not stage_of(tag), tag))
     with matplotlib.rc_context(STYLE):
-        figure, all_axes = panels(len(tags))
-        for axes, tag in zip(all_axes, tags, strict=True):
-            for at, run in enumerate(runs):
-                points = np.array(run["curves"].get(tag, ()), dtype=float).reshape(-1, 2)
-                axes.plot(
-                    *points.T, color=series_colour(at), linewidth=1.2, marker="o" if len(points) < 8 else "", ms=4
-                )
-            axes.set(title=shortened(tag, 36), xlabel="Steps")
-        handles = {name: Patch(color=series_colour(at)) for at, name in enumerate(names_of(runs))}
-        yield "The runs' logged curves.", png(add_legend(figure, handles))
+        panels = {tag: panel(shortened(tag, 36)) for tag in tags[:_MOST_CURVES]}
+        for (tag, axes), (at, run) in itertools.product(panels.items(), enumerate(runs)):
+            points = np.array(run["curves"].get(tag, ()), dtype=float).reshape(-1, 2)
+            axes.plot(*points.T, color=series_colour(at), linewidth=1.2, marker="o" if len(points) < 8 else "", ms=4)
+            axes.set_xlabel("Steps")
+        if panels:
+            legend = {name: series_colour(at) for at, name in enumerate(names_of(runs))}
+            yield plot("The runs' logged curves.", panels.values(), legend)

@@ -4,7 +4,7 @@ import math
 import re
 import statistics
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from harness.report.results import Study
@@ -18,7 +18,8 @@ BURN_IN_POINTS = 4
 class Table:
     headers: list[str]
     rows: list[list[str]]
-    notes: list[str]
+    notes: list[str] = field(default_factory=list)
+    last_is_text: bool = False
 
 
 def text_table(headers: Sequence[str], rows: Sequence[Sequence[str]], last_is_text: bool = False) -> str:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -18,6 +19,7 @@ from harness.report.stats.wording import (
     tolerance_text,
 )
 
+NO_SPEED = "No speed conclusion: a CPU emulates half precision. Run this on a GPU."
 _WINDOWS = 20
 # Rounding alone sends paired runs apart in time, but not all in one direction, this far, for this long.
 _LEAST_GAP_BY_PAIRS = {1: 0.25, 2: 0.1}
@@ -44,6 +46,14 @@ def judge(group: Group) -> Verdict:
     return replace(verdict, reasons=[*verdict.reasons, *failed, *small_evaluation_set(group), *untuned_outliers(group)])
 
 
+def verdicts_of(groups: list[Group], title_of: Callable[[Group], str]) -> list[tuple[str, Verdict]]:
+    """Each with its group's title. Those that only say that a CPU cannot tell become one."""
+    judged = [(title_of(group), judge(group)) for group in groups]
+    untimed = [(title, verdict) for title, verdict in judged if verdict.headline == NO_SPEED]
+    reasons = [f"{title}: {reason}" for title, verdict in untimed for reason in verdict.reasons]
+    return [each for each in judged if each not in untimed] + [("", Verdict(NO_SPEED, reasons))] * bool(untimed)
+
+
 def _failure(row: Row) -> str:
     message = next(result["message"] for result in row.results if result["status"] != "finished")
     return f"{row.label} {failure_text(row)}. {message}"
@@ -54,7 +64,7 @@ def _judge_speed(group: Group) -> Verdict:
     if not sound:
         return Verdict(f"No {group.noun} ran.", [])
     if any(row.emulated for row in group.rows):
-        return Verdict("No speed conclusion: a CPU emulates half precision. Run this on a GPU.", [])
+        return Verdict(NO_SPEED, [])
     best = min(sound, key=lambda row: row.mean("step_ms") or 0)
     gain = f", {best.speedup.mean:.2f}× the speed of {group.rows[0].label}" if best.speedup else ""
     outcome = "was fastest:" if len(sound) > 1 else "took"
