@@ -3,11 +3,12 @@
 import re
 from collections.abc import Collection
 
+BEATS_CONSTANT = "beats_constant"
 _STAGES = {"test": "test", "val": "val", "valid": "val", "validation": "val", "eval": "val", "dev": "val"}
 _ACCURACIES = ("acc", "accuracy", "acc1", "top1", "top1acc", "acctop1", "top1accuracy", "multiclassaccuracy")
-_SCORES = ("f1", "f1score", "auroc", "auc", "miou", "iou", "dice", "map", "psnr", "ssim", "r2")
+_SCORES = ("map", "f1", "f1score", "auroc", "auc", "miou", "iou", "dice", "psnr", "ssim")
 _LOWER_IS_BETTER = ("loss", "err", "mse", "mae", "perplexity", "ppl", "fid", "dist", "gap")
-_HIGHER_IS_BETTER = (*_SCORES, "acc", "top5", "precision", "recall")
+_HIGHER_IS_BETTER = (*_SCORES, "r2", "acc", "top5", "precision", "recall")
 _HARNESS_TAGS = ("time/", "memory/", "numerics/", "gpu/")
 
 
@@ -25,6 +26,10 @@ def quantity_of(tag: str) -> str:
     return "".join(word for word in words_of(tag) if word not in _STAGES and word != "epoch")
 
 
+def is_top1(tag: str) -> bool:
+    return quantity_of(tag) in _ACCURACIES
+
+
 def is_accuracy(tag: str) -> bool:
     named = any(re.search(r"acc(uracy)?\d*$", word) for word in words_of(tag))
     return named or quantity_of(tag) in (*_ACCURACIES, "top5")
@@ -32,7 +37,7 @@ def is_accuracy(tag: str) -> bool:
 
 def is_own(tag: str) -> bool:
     """Whether the model logged it, rather than the harness or Lightning."""
-    return tag not in ("epoch", "hp_metric") and not tag.startswith(_HARNESS_TAGS)
+    return tag not in ("epoch", "hp_metric") and not tag.startswith(_HARNESS_TAGS) and not tag.endswith(BEATS_CONSTANT)
 
 
 def usual_metric(tags: Collection[str]) -> str | None:
@@ -41,7 +46,7 @@ def usual_metric(tags: Collection[str]) -> str | None:
     only_accuracy = accuracies if len(accuracies) == 1 else ()  # such as val/token_acc
     candidates = [tag for tag in ("test/acc", "val/acc") if tag in tags] + [
         tag
-        for quantities in (_ACCURACIES, _SCORES, only_accuracy, ("loss",))
+        for quantities in (_ACCURACIES, _SCORES, only_accuracy, ("rmse", "r2"), ("loss",))
         for stage in ("test", "val")
         for quantity in quantities
         for tag in tags

@@ -16,7 +16,7 @@ from harness.config.options import Options
 from harness.data.interface import data_info
 from harness.errors import Diverged, InputError
 from harness.profiling.steps import synchronized_clock
-from harness.report.metrics import is_own, quantity_of, stage_of, usual_metric
+from harness.report.metrics import BEATS_CONSTANT, is_own, is_top1, quantity_of, stage_of, usual_metric
 from harness.run.run import Run
 from harness.study.bench import memory_figures
 from harness.study.inputs import built_in_description, datasets_of
@@ -78,10 +78,19 @@ class Compare(Callback):
             "test_loss": next((value for tag, value in metrics.items() if "test" in tag and "loss" in tag), None),
             "test_acc": metrics.get("test/acc"),
             "metric": metrics[metric],
+            "beats_constant": self._beats_constant(metric, metrics),
             "skipped_steps": summary["skipped_steps"],
         }
         curves = {"curve": self._curve, "validation": self._validation_curves(metric)}
         return {"figures": self.figures, "metric": metric, "data": {"samples": self._samples()}, **curves}
+
+    def _beats_constant(self, metric: str, metrics: dict[str, float]) -> float | None:
+        """As the Classifier logs it. For another module, its accuracy is set against the commonest class's share."""
+        stage = stage_of(metric) or "val"
+        logged, split = metrics.get(f"{stage}/{BEATS_CONSTANT}"), data_info(self.run.data).split(stage)
+        if logged is not None or split is None or split.labels.is_floating_point() or not is_top1(metric):
+            return logged
+        return float(metrics[metric] > int(split.labels[split.rows].bincount().max()) / len(split) + 1e-6)
 
     def _test(self) -> None:
         self.figures |= memory_figures(self.run.logger.latest, self.run.data)

@@ -156,6 +156,26 @@ def test_damaged_results_are_refused_in_one_line_or_still_judged(capsys):
     assert "Cell 2 in results.json is incomplete or was edited: figures is missing" in capsys.readouterr().err
 
 
+def constant(study, *labels):
+    for result in study["cells"]:
+        result["figures"]["beats_constant"] = float(result["cell"]["label"] not in labels)
+    return study
+
+
+def test_a_model_that_has_learnt_nothing_gives_no_verdict_on_accuracy():
+    verdict = verdict_of(constant(results(half=(5, 0, 1), unstable="diverged"), "32", "half"))
+    assert (verdict.use, verdict.safe, verdict.unsafe, verdict.repeats_needed) == (None, [], ["unstable"], None)
+    assert "no better than a constant answer" in verdict.headline and "2.00× as fast" in verdict.headline
+    assert verdict_of(constant(results(half=(5, 0, 1)))).use == "half"
+
+
+@pytest.mark.parametrize(
+    ("names", "metric"), [("acc balanced_acc f1", "acc"), ("f1 auroc map", "map"), ("mae r2 rmse", "rmse")]
+)
+def test_each_task_has_its_metric(names, metric):
+    assert usual_metric([f"val/{name}" for name in ("loss", "beats_constant", *names.split())]) == f"val/{metric}"
+
+
 def test_a_cpu_says_once_that_it_cannot_tell_speeds(capsys):
     study = results("cpu", half=(5, 0, 1)) | {"command": "bench"}
     for result in study["cells"]:

@@ -1,7 +1,7 @@
 """What the intervals show about each row, which row that recommends, and where more runs could change it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from harness.report.stats.intervals import Method
 from harness.report.stats.rows import Group, Row, worst_and_best
@@ -39,9 +39,15 @@ class Finding:
 
 
 def findings_of(group: Group) -> list[Finding]:
-    """A row with a failed run has none, and nor has any row if the baseline failed."""
+    """A row with a failed run has none, and nor has any row if the baseline failed.
+
+    To match a baseline that has learnt nothing shows nothing. A setting can still beat it.
+    """
     baseline, *others = group.rows
-    return [] if baseline.failures else [_examine(group, row) for row in others if not row.failures]
+    found = [] if baseline.failures else [_examine(group, row) for row in others if not row.failures]
+    if baseline.is_constant:
+        return [replace(each, faster=False) for each in found if not each.row.is_constant and each.better is not False]
+    return found
 
 
 def _examine(group: Group, row: Row) -> Finding:

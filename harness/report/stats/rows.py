@@ -49,6 +49,12 @@ class Row:
     def emulated(self) -> bool:
         return any(result.get("environment", {}).get("emulated") for result in self.results)
 
+    @property
+    def is_constant(self) -> bool:
+        """Whether most of its runs were no better than a constant answer."""
+        share = self.mean("beats_constant")
+        return share is not None and share < 0.5
+
     def values(self, figure: str) -> dict[int, float]:
         """By seed."""
         found = {result["cell"]["seed"]: result["figures"].get(figure) for result in self.finished}

@@ -83,6 +83,12 @@ def _judge_comparison(group: Group) -> Verdict:
     use, said = None, []
     if winner:
         use, said = winner.row.label, [_recommendation(group, winner)]
+    elif baseline.is_constant and not baseline.failures:
+        said = [
+            f"No verdict on {group.metric}: {baseline.label} is no better than a constant answer. Train for longer, or "
+            "check the data and the learning rate.",
+            *(f"{row.label} trains {_speed(group, row)}." for row in others if row.speedup and not row.failures),
+        ]
     elif others and not baseline.failures and not any(each.could_win for each in findings):
         beats = "was faster and kept" if group.of_precisions else "was better, or faster with"
         cause = f"{beats} {group.metric} within the tolerance" if findings else "finished every run"
@@ -207,7 +213,7 @@ def drift_text(group: Group, row: Row) -> str | None:
 def small_evaluation_set(group: Group) -> list[str]:
     """Repeats average out the seeds, but every one of them is scored on the same samples."""
     samples, accuracy = group.evaluated_samples, group.rows[0].mean("metric")
-    if not (samples and group.is_accuracy and group.tolerance) or accuracy is None or len(group.rows) < 2:
+    if not (samples and group.is_accuracy and group.tolerance) or accuracy is None or not findings_of(group):
         return []
     if any(word in group.metric.lower() for word in ("token", "pixel")):  # each sample has many predictions
         return []
