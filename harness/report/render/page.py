@@ -1,6 +1,7 @@
 """report.html and results.csv."""
 
 import base64
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from harness.report.stats.rows import Group, groups_of
 from harness.report.stats.verdict import Verdict, verdicts_of
 
 PAGE = "report.html"
+_CODE_OR_FLAG = re.compile(r"(`[^`]*`)|(--[\w.]*\w)")
 _AGAINST = "Changes and speed-ups are against the first line of each table."
 _NOTES = {
     "compare": f"{_AGAINST} Ranges in brackets are 95% intervals.",
@@ -65,6 +67,7 @@ def write_page(
         loader=PackageLoader("harness.report.render", "."), autoescape=True, undefined=StrictUndefined
     )
     templates.filters["base64"] = lambda image: base64.b64encode(image).decode()
+    templates.filters["mark_flags"] = lambda text: _CODE_OR_FLAG.sub(lambda found: found[1] or f"`{found[2]}`", text)
     shown = [
         each
         for each in sections

@@ -68,17 +68,17 @@ def _compare_columns(group: Group) -> dict[str, Callable[[Row], str]]:
     level = "anytime" if group.study["judging"].get("sequential") else "95%"
     percent = 100 if group.is_accuracy else 1
     return {
+        group.metric + (" %" if group.is_accuracy else ""): _figure("metric", percent),
+        f"Difference ({level})": lambda row: difference_text(group, row.difference),
         "Train s": _figure("train_s"),
-        "Train loss": _figure("train_loss"),
+        f"Speed-up ({level})": lambda row: speedup_text(row.speedup),
         "GPU MiB": _figure("allocated_mib"),
         "Host MiB": _figure("host_rss_mib"),
+        "Train loss": _figure("train_loss"),
         "Test s": _figure("test_s"),
         "Test loss": _figure("test_loss"),
         "test/acc %": _figure("test_acc", 100),
-        group.metric + (" %" if group.is_accuracy else ""): _figure("metric", percent),
         "Skipped steps": _figure("skipped_steps"),
-        f"Speed-up ({level})": lambda row: speedup_text(row.speedup),
-        f"Difference ({level})": lambda row: difference_text(group, row.difference),
     }
 
 
