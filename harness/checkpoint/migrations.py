@@ -82,6 +82,11 @@ def average_decay(checkpoint: dict[str, Any]) -> float | None:
     return checkpoint.get("ema") or checkpoint.get("harness", {}).get("config", {}).get("ema")
 
 
+def spared_from_decay(checkpoint: dict[str, Any], network: Any, decays_all: bool) -> list[str]:
+    """0.2.0 followed a network's `no_weight_decay` only if norms and biases were spared too, and without wildcards."""
+    return checkpoint.get("no_weight_decay", [] if decays_all else list(getattr(network, "no_weight_decay", set)()))
+
+
 # What 0.1.0's parser wrote in place of a default that YAML cannot hold.
 UNSAVED = "Unable to serialize instance"
 

@@ -19,7 +19,7 @@ from harness.data.cache.reading import EXTENSIONS
 from harness.data.module import ImageData
 from harness.data.sources.sheet import SUFFIXES
 from harness.errors import InputError, require, unknown
-from harness.models.catalogue import find_network, is_catalogued
+from harness.models.catalogue import find_network, is_catalogued, refuse_bare_name
 from harness.modules.classifier import Classifier
 from harness.notices import notice
 
@@ -51,7 +51,12 @@ def find_model(name: Any) -> NamedClass:
         return _from_python(deepcopy(name) if isinstance(name, nn.Module) else name, nn.Module, "model")
     if is_catalogued(name) or not _names_class(name):
         return NamedClass(find_network(name).name, Classifier, built_in=True)
-    return _find_class(name, nn.Module, "a LightningModule or nn.Module")
+    try:
+        return _find_class(name, nn.Module, "a LightningModule or nn.Module")
+    except InputError:
+        if name.islower() and ":" not in name:
+            refuse_bare_name(name)  # timm's tags follow a dot, as a class does
+        raise
 
 
 def find_callable(name: str) -> NamedCallable:

@@ -10,6 +10,7 @@ from torchmetrics import MeanMetric
 from torchmetrics.classification import MulticlassAccuracy
 
 from harness.callbacks import cadence
+from harness.checkpoint.migrations import spared_from_decay
 from harness.data.samples import Task
 from harness.errors import either, require, unknown
 from harness.models.catalogue import find_network
@@ -20,6 +21,7 @@ from harness.modules.recipe import (
     SCHEDULES,
     Schedule,
     build_optimizer,
+    declared_without_decay,
     find_optimizer,
     freeze_backbone,
     parameter_groups,
@@ -58,10 +60,13 @@ class Classifier(ManualModule):
         input_size: The images' height and width, for a network whose layers depend on it. Taken from the data.
         task: Taken from the data. Your own DataModule's is single_label, or multi_label once a target is multi-hot.
         target_scale: For regression, each number's mean and deviation, in which it is learnt. Taken from a table.
+        kwargs: Further arguments for timm's or torchvision's constructor, such as {drop_path_rate: 0.1}.
     """
 
     compiled_methods = ("_loss", "_logits")
     _on_several_devices = False
+    # Under its usual key a checkpoint says "kwargs", and Lightning would hand that argument all the others.
+    CHECKPOINT_HYPER_PARAMS_NAME = "hparams_argument"
     exact_targets = True  # the loss is in fp32, so they are not rounded to the weights' precision as the inputs are
 
     def __init__(
@@ -84,6 +89,7 @@ class Classifier(ManualModule):
         input_size: tuple[int, int] | None = None,
         task: Task | None = None,
         target_scale: list[tuple[float, float]] | None = None,
+        kwargs: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(manual=issubclass(find_optimizer(optimizer), FusedAdam))
         # Loading a checkpoint must not download the weights that it replaces.
@@ -102,15 +108,14 @@ class Classifier(ManualModule):
         )
         require(task != "regression" or not label_smoothing, "label_smoothing does not apply to regression.")
         require(0 <= backbone_lr_scale < math.inf, f"backbone_lr_scale must be 0 or more, not {backbone_lr_scale}.")
-        require(
-            isinstance(network, str) or not pretrained, "pretrained applies to timm:NAME and torchvision:NAME only."
-        )
+        for name, given in (("pretrained", pretrained), ("kwargs", kwargs)):
+            require(isinstance(network, str) or not given, f"{name} applies to timm:NAME and torchvision:NAME only.")
         require(batchnorm_init == "ones" or not pretrained, "batchnorm_init would overwrite pretrained weights.")
         self.num_classes = num_classes or 10
         self.fixed_python = False  # whether the network's Python is known to do the same on every step
         if isinstance(network, str):
             entry = find_network(network, pretrained)
-            network, self.fixed_python = entry.make(self.num_classes, input_size), entry.fixed_python
+            network, self.fixed_python = entry.make(self.num_classes, input_size, kwargs), entry.fixed_python
         self.network = network
         self.register_load_state_dict_pre_hook(_name_the_network)
         if not backbone_lr_scale:
@@ -123,7 +128,7 @@ class Classifier(ManualModule):
         self.warmup = (0.25 if schedule == "one_cycle" else 0.0) if warmup is None else warmup
         named = {"lr": lr, "momentum": momentum, "nesterov": nesterov, "weight_decay": weight_decay}
         self.optimizer_args = {**named, **(optimizer_args or {})}
-        self.grouping = (backbone_lr_scale, decay_norms_and_biases)
+        self.grouping, self._spared = (backbone_lr_scale, decay_norms_and_biases), declared_without_decay(network)
         self._first_lr, self._rate_changed, self._last_step = self.hparams.get("lr"), False, math.inf
         self.task: Task = task or "single_label"
         self.target_scale, self._task_is_open = target_scale if task == "regression" else None, task is None
@@ -274,7 +279,7 @@ class Classifier(ManualModule):
         return final_answers(self(batch if isinstance(batch, Tensor) else batch[0]), self.task)
 
     def configure_optimizers(self) -> Any:
-        groups = parameter_groups(self, self.network, *self.grouping)
+        groups = parameter_groups(self, self.network, *self.grouping, self._spared)
         lr = self.hparams.get("lr")  # where Lightning's finder leaves its result
         found = {} if lr in (None, self._first_lr) else {"lr": lr}
         optimizer = build_optimizer(self.optimizer_name, groups, self.optimizer_args | found)
@@ -288,9 +293,13 @@ class Classifier(ManualModule):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._settle_task()
         checkpoint.get("hyper_parameters", {})["task"] = self.hparams["task"]
+        if checkpoint.get(self.CHECKPOINT_HYPER_PARAMS_NAME) == "kwargs":
+            del checkpoint[self.CHECKPOINT_HYPER_PARAMS_NAME]
+        checkpoint["no_weight_decay"] = self._spared  # the optimizer's groups must be made alike to be loaded
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._settle_task(checkpoint.get("hyper_parameters", {}).get("task") == "multi_label")
+        self._spared = spared_from_decay(checkpoint, self.network, decays_all=self.grouping[1])
         self._rate_changed = checkpoint.get("hyper_parameters", {}).get("lr") != self.hparams.get("lr")
 
     def on_train_start(self) -> None:

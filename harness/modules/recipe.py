@@ -4,7 +4,8 @@ import inspect
 import math
 import pkgutil
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
+from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import nn
@@ -93,18 +94,27 @@ def rate_share(schedule: str, warmup: float, total: float, step: int) -> float:
 RATE_SHARE = "rate_share"  # a group's share of the peak learning rate
 
 
-def parameter_groups(module: nn.Module, network: nn.Module, backbone_share: float, decay_all: bool) -> list[Any]:
-    """One group unless more are asked for. The first has the full rate."""
-    if backbone_share == 1 and decay_all:
+def declared_without_decay(network: nn.Module) -> list[str]:
+    """The parameters that a network spares by timm's convention, such as position embeddings and class tokens."""
+    patterns: Collection[str] = getattr(network, "no_weight_decay", set)()
+    return [name for name, _ in network.named_parameters() if any(fnmatchcase(name, each) for each in patterns)]
+
+
+def parameter_groups(
+    module: nn.Module, network: nn.Module, backbone_share: float, decay_norms_and_biases: bool, named: Collection[str]
+) -> list[Any]:
+    """One group unless more are needed. The first has the full rate. The `named` parameters never decay."""
+    if backbone_share == 1 and decay_norms_and_biases and not named:
         return list(module.parameters())
     backbone = set(network.parameters()) - {param for layer in head_of(network) for param in layer.parameters()}
-    named: set[str] = getattr(network, "no_weight_decay", set)()  # timm's position embeddings and class tokens
-    spared = {param for name, param in network.named_parameters() if name in named or name.endswith(".bias")}
+    spared = {param for name, param in network.named_parameters() if name in named}
+    if not decay_norms_and_biases:
+        spared |= {param for name, param in module.named_parameters() if param.ndim < 2 or name.endswith(".bias")}
     groups = defaultdict(list)
     for param in module.parameters():
         share = backbone_share if param in backbone else 1.0
         if share:
-            groups[share, decay_all or (param.ndim > 1 and param not in spared)].append(param)
+            groups[share, param not in spared].append(param)
     return [
         {"params": groups[share, decays], RATE_SHARE: share, **({} if decays else {"weight_decay": 0.0})}
         for share, decays in sorted(groups, key=lambda key: (key[0] != 1, not key[1]))

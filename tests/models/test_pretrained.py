@@ -38,7 +38,7 @@ def test_timm_keeps_the_backbone_and_gives_a_new_head(classes):
 
 
 def test_a_transformer_is_built_for_the_size_of_the_images():
-    network = find_network("timm:test_vit").build_for_size(5, (32, 48))
+    network = find_network("timm:test_vit").make(5, (32, 48))
     assert network(torch.zeros(1, 3, 32, 48)).shape == (1, 5)
 
 
@@ -78,3 +78,38 @@ def test_what_cannot_be_had_is_explained(monkeypatch):
     monkeypatch.setitem(sys.modules, "timm", None)
     with pytest.raises(InputError, match="pip install timm"):
         find_network("timm:resnet18")
+
+
+def test_a_network_that_checks_the_version_of_its_weights_loads_them(monkeypatch):
+    trained = models.mnasnet0_5().state_dict()
+    monkeypatch.setattr(models.WeightsEnum, "get_state_dict", lambda *args, **kwargs: trained)
+    network = find_network("torchvision:mnasnet0_5", pretrained=True).make(3, (32, 32), {"dropout": 0.7})
+    assert (
+        differing(network, trained) == {"classifier.1.weight", "classifier.1.bias"} and network.classifier[0].p == 0.7
+    )
+
+
+def test_arguments_that_the_weights_do_not_fit_are_refused(monkeypatch):
+    trained = models.mobilenet_v2().state_dict()
+    monkeypatch.setattr(models.WeightsEnum, "get_state_dict", lambda *args, **kwargs: trained)
+    with pytest.raises(InputError, match="does not fit"):
+        find_network("torchvision:mobilenet_v2", pretrained=True).make(3, (32, 32), {"width_mult": 0.5})
+
+
+def test_each_network_brings_its_interpolation():
+    names = ("timm:resnet18.a1_in1k", "torchvision:efficientnet_b0", "torchvision:resnet18")
+    assert [find_network(name, pretrained=True).interpolation for name in names] == ["bicubic", "bicubic", "bilinear"]
+
+
+@pytest.mark.parametrize(
+    ("name", "kwargs", "message"),
+    [
+        ("torchvision:convnext_tiny", {"stochastic_depth": 0.1}, "Did you mean 'stochastic_depth_prob'"),
+        ("timm:test_resnet", {"depth": 3}, "depth.*Check --model.kwargs"),
+        ("timm:test_resnet", {"num_classes": 3}, "Use --model.num_classes"),
+        ("vgg16", {"width": 3}, "takes none"),
+    ],
+)
+def test_an_argument_that_would_be_ignored_is_refused(name, kwargs, message):
+    with pytest.raises(InputError, match=message):
+        find_network(name).make(2, (32, 32), kwargs)

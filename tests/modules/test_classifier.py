@@ -57,6 +57,37 @@ def test_the_backbone_has_its_own_rate_and_norms_and_biases_do_not_decay(scale):
         torch.testing.assert_close(module.network.get_parameter(name), before - rate * (before.grad + decay * before))
 
 
+class Sparing(nn.Sequential):
+    def __init__(self):
+        super().__init__(*network())
+
+    def no_weight_decay(self):
+        return {"0.w*", "2.weight"}
+
+
+def decaying(module, optimizer):
+    chosen = {param for group in optimizer.param_groups if group["weight_decay"] for param in group["params"]}
+    return {name for name, param in module.network.named_parameters() if param in chosen}
+
+
+@pytest.mark.parametrize(
+    ("decays_all", "today", "earlier"),
+    [(True, {"0.bias", "1.weight", "1.bias", "2.bias"}, {"0.weight", "2.weight"}), (False, set(), {"0.weight"})],
+)
+def test_a_networks_own_rules_for_decay_hold_and_an_earlier_run_keeps_its_groups(decays_all, today, earlier):
+    def build():
+        return Classifier(Sparing(), 7, weight_decay=0.3, decay_norms_and_biases=decays_all)
+
+    module = build()
+    assert decaying(module, module.configure_optimizers()) == today
+    module._spared = [] if decays_all else ["2.weight"]
+    (first := trainer()).fit(module, batches())
+    first.save_checkpoint("old.ckpt")
+    torch.save({key: value for key, value in torch.load("old.ckpt").items() if key != "no_weight_decay"}, "old.ckpt")
+    (second := trainer(2)).fit(module := build(), batches(), ckpt_path="old.ckpt")
+    assert decaying(module, second.optimizers[0]) == today | earlier
+
+
 def test_a_resumed_run_follows_todays_rate_in_every_group():
     options = {"backbone_lr_scale": 0.1, "schedule": "one_cycle", "warmup": 0}
     (first := trainer(2)).fit(Classifier(network(), 7, lr=0.5, **options), batches())
