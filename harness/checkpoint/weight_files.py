@@ -1,5 +1,6 @@
 """`--init_from`: weights alone from anyone's file, as far as they fit. Nothing that the file names is run."""
 
+import json
 import pickle
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator
@@ -10,7 +11,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
@@ -61,10 +62,20 @@ def read_weights(path: Path) -> WeightFile:
     parts = [*map(content.get, _USUAL_KEYS), content, *content.values()] if isinstance(content, dict) else []
     tensors = next(filter(None, map(_tensors, parts)), None)
     require(tensors, f"--init_from finds no weights in {path}. Give a saved state_dict, not a pickled module.")
+    if path.suffix.lower() == ".safetensors":
+        return WeightFile(path, tensors or {}, _exported_data(path))
     stored = content.get("harness")
     return WeightFile(
         path, tensors or {}, stored.get("data") if isinstance(stored, dict) else None, content.get("ImageData")
     )
+
+
+def _exported_data(path: Path) -> dict[str, Any] | None:
+    """What `export` noted of the images. Other tools' files have other metadata."""
+    with safe_open(path, "pt") as file, suppress(ValueError, LookupError, TypeError):
+        notes = {key: json.loads(file.metadata()[key]) for key in ("input", "mean", "std", "interpolation")}
+        return notes | {"image_shape": notes["input"]["shape"][1:]}
+    return None
 
 
 def _unpickled(path: Path) -> Any:

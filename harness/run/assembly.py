@@ -39,7 +39,7 @@ def build_data(
         needs = replace(needs, synthetic_classes=classes)
     if (transform := arguments["data"]["transform"]) and config.command in TRAINING:
         needs = replace(needs, transform=_load_transform(transform))
-    data = ImageData(choice.name, trained_needs(config, origin, needs), **arguments["data"])
+    data = ImageData(choice.name, trained_needs(config, origin, needs, arguments), **arguments["data"])
     check_against_run(config, origin, data)
     return data
 
@@ -47,7 +47,7 @@ def build_data(
 def _networks_needs(network: Network, needs: DataRequest) -> DataRequest:
     if network.normalisation:
         needs = replace(needs, mean=network.normalisation[0], std=network.normalisation[1], prefers_shape=True)
-    needs = replace(needs, interpolation=getattr(network, "interpolation", None) or needs.interpolation)
+    needs = replace(needs, interpolation=network.interpolation)
     return replace(
         needs, shape=network.input_shape, any_size=network.any_size, synthetic_classes=network.synthetic_classes
     )

@@ -98,6 +98,7 @@ def find_origin(command: str, options: Options) -> tuple[Origin, Options]:
     document, seen = {}, folder and revision(folder)
     if folder is not None:
         require(folder.exists(), f"{folder} does not exist. Give --resume the folder that fit named.")
+        require(not folder.is_file(), f"{folder} is not a run folder. Give a checkpoint with --ckpt_path.")
         require((folder / CONFIG).is_file(), f"{folder} is not a run folder. Give one like lightning_logs/version_0.")
         document = read_yaml(folder / CONFIG, as_typed=True)
         path = folder / LAST_CHECKPOINT if command == "fit" else kept_checkpoint(folder, document)
@@ -143,11 +144,21 @@ def _still_applying(stored: Options, command: str, given: Options) -> Options:
         stored = without(stored, _TRAINING_ONLY)
         if last(given, "data") not in (None, "synthetic"):
             stored = without(stored, ["data.samples"])
+        if last(given, "data") and _data_class(last(given, "data")) != _data_class(last(stored, "data")):
+            stored = [(key, value) for key, value in stored if not key.startswith("data.")]
         if (data := last(given, "data")) and Path(str(data)).name != Path(str(last(stored, "data"))).name:
             stored = without(stored, ["data.image_folder"])  # another table's 1.jpg may be another picture
     if (precision := single(given, "precision")) and find_mode(precision).name != last(stored, "precision"):
         stored = without(stored, ["loss_scale"])
     return stored
+
+
+def _data_class(name: Any) -> str | None:
+    """The name of a user's DataModule, wherever its file has moved. None for the harness's own data."""
+    text = str(name)
+    if ".py:" not in text and ("/" in text or Path(text).expanduser().exists()):
+        return None
+    return text.replace(":", ".").rpartition(".")[2] if "." in text or ":" in text else None
 
 
 def _without_code(stored: Options, given: Options) -> Options:
