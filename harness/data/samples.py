@@ -111,6 +111,14 @@ class Split:
             sizes.append(block_sizes)
         return pixels, np.concatenate(sizes)
 
+    def batches(self, rows: Tensor, size: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """These rows as uint8 [N, channels, height, width], which an exported model takes, and their labels."""
+        parts = rows.split(size)
+        for (pixels, _), part in zip(
+            self.images.read([self.numbers[each.numpy()] for each in parts]), parts, strict=True
+        ):
+            yield pixels.permute(0, 3, 1, 2).contiguous(), self.labels[part]
+
     def parted(self, held: np.ndarray) -> tuple["Split", "Split"]:
         """The rest, and the marked rows."""
         marks = torch.from_numpy(held)

@@ -1,1 +1,1 @@
-"""Saving a trained model for use without the harness, as a torch.export program or in ONNX."""
+"""What a trained model hands over: predictions, files that run without the harness, and which of them to ship."""

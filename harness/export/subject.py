@@ -10,8 +10,8 @@ from torch.nn.functional import interpolate
 
 from harness.data.batches.augment import Augmentation, BatchMaker, Normalisation
 from harness.data.samples import Split
-from harness.export.formats import Signature
-from harness.modules.scores import are_probabilities, find_scores
+from harness.modules.classifier import Classifier
+from harness.modules.scores import are_answers, final_answers, find_scores
 
 _SAMPLES = 5
 
@@ -20,16 +20,19 @@ _SAMPLES = 5
 class Subject:
     """
     Attributes:
+        module: The run's own, which `model` is or wraps.
         inputs: A batch to trace and to check with.
         reference: Gives the checkpoint's answers by the way that `predict` takes.
-        notes: What a user of the file needs to know. They are saved beside it.
+        notes: What a user of the file needs to know. They are saved in it and beside it.
+        catalogued: No code of the user's is in it.
     """
 
+    module: nn.Module
     model: nn.Module
-    signature: Signature
     inputs: Tensor
     reference: Callable[[Tensor], Any]
     notes: dict[str, Any]
+    catalogued: bool = False
 
 
 class OnImages(nn.Module):
@@ -48,11 +51,10 @@ class OnImages(nn.Module):
         return self.finish(self.network(images.float() * self.factor + self.offset))
 
 
-def on_images(
-    module: nn.Module, classes: list[str], shape: tuple[int, int, int], normalisation: Normalisation
-) -> Subject:
-    """`module` takes normalised images. If it gives a score for each class, the output is their probabilities."""
-    affine, pictures = normalisation.affine(shape[0]), _pictures(shape)
+def on_images(module: nn.Module, described: dict[str, Any]) -> Subject:
+    """`module` takes normalised images. If it gives a score for each class, the output is the task's answer."""
+    classes, shape, task = described["classes"], tuple(described["image_shape"]), described["task"]
+    affine, pictures = Normalisation(described["mean"], described["std"]).affine(shape[0]), _pictures(shape)
     maker = BatchMaker(Augmentation(), affine, torch.float32, False, torch.device("cpu"))
 
     def outputs(images: Tensor) -> Any:
@@ -61,34 +63,37 @@ def on_images(
 
     with torch.no_grad():
         scores = find_scores(outputs(pictures), len(classes))
-    needs_softmax = scores is not None and not are_probabilities(scores)
+    is_final = scores is not None and not isinstance(module, Classifier) and are_answers(scores, task)
 
     def finish(output: Any) -> Any:
         if (scores := find_scores(output, len(classes))) is None:
             return output
-        return (scores.softmax(dim=1) if needs_softmax else scores)[:, : len(classes)]
+        return (scores if is_final else final_answers(scores, task))[:, : len(classes)]
 
-    signature = Signature("images", "outputs" if scores is None else "probabilities")
-    notes = {
-        "classes": classes,
-        "input": {"name": signature.input, "dtype": "uint8", "shape": ["N", *shape]},
-        "output": {"name": signature.output},
-        "preparation": "Upright RGB, scaled bilinearly to cover the input's size, and cropped centrally.",
+    output = "outputs" if scores is None else "values" if task == "regression" else "probabilities"
+    notes = {key: described[key] for key in ("task", "classes", "interpolation", "mean", "std")} | {
+        "input": {"name": "images", "dtype": "uint8", "shape": ["N", *shape]},
+        "output": {"name": output},
+        "preparation": f"Upright sRGB, scaled ({described['interpolation']}) to cover the input's size, and cropped "
+        "centrally. The model then applies mean and std itself.",
     }
+    notes |= {"target_scale": described["target_scale"]} if described.get("target_scale") else {}
     model = OnImages(module, affine, finish).eval()
-    return Subject(model, signature, pictures, lambda images: finish(outputs(images)), notes)
+    return Subject(module, model, pictures, lambda images: finish(outputs(images)), notes)
 
 
 def plain(module: nn.Module, inputs: Tensor) -> Subject:
     """The module's `forward` as it is."""
     inputs = inputs.float() if inputs.is_floating_point() else inputs
     inputs = inputs[torch.arange(_SAMPLES) % len(inputs)]
-    notes = {"input": {"name": "inputs", "dtype": str(inputs.dtype)[6:], "shape": ["N", *inputs.shape[1:]]}}
-    notes["output"] = {"name": "outputs"}
-    return Subject(module, Signature("inputs", "outputs"), inputs, module, notes)
+    notes: dict[str, Any] = {
+        "input": {"name": "inputs", "dtype": str(inputs.dtype)[6:], "shape": ["N", *inputs.shape[1:]]}
+    }
+    notes |= {"output": {"name": "outputs"}} | ({"task": module.task} if isinstance(module, Classifier) else {})
+    return Subject(module, module, inputs, module, notes)
 
 
-def _pictures(shape: tuple[int, int, int]) -> Tensor:
+def _pictures(shape: tuple[int, ...]) -> Tensor:
     """Blotches under noise. To a network, pure noise all looks alike, which would make a weak check."""
     generator = torch.Generator().manual_seed(0)
     blotches = interpolate(torch.rand(_SAMPLES, shape[0], 4, 4, generator=generator), shape[1:], mode="bilinear")

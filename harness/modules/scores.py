@@ -27,6 +27,7 @@ def final_answers(scores: Tensor, task: str) -> Tensor:
     return scores if task == "regression" else scores.sigmoid() if task == "multi_label" else scores.softmax(dim=1)
 
 
-def are_probabilities(scores: Tensor) -> bool:
-    """Within the rounding of bf16."""
-    return bool((scores >= 0).all() and ((scores.float().sum(dim=1) - 1).abs() < 0.02).all())
+def are_answers(scores: Tensor, task: str) -> bool:
+    """Whether a user's module has applied its sigmoid or its softmax itself, within the rounding of bf16."""
+    in_range = ((scores >= 0) & (scores <= 1)).all()
+    return bool(in_range and (task == "multi_label" or ((scores.float().sum(dim=1) - 1).abs() < 0.02).all()))
