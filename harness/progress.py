@@ -26,7 +26,7 @@ class ForgivingStderr:
         return other is sys.stderr or isinstance(other, ForgivingStderr)  # how tqdm finds the bars on a stream
 
 
-def waiting_bar(description: str, images: int) -> tqdm:
+def waiting_bar(description: str, images: int | None) -> tqdm:
     """For work on images before training. It shows only if the wait is long."""
     return _bar(desc=description, total=images, unit=" images", leave=False, delay=1 if sys.stderr.isatty() else 10)
 

@@ -2,12 +2,12 @@
 
 import shutil
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from harness.report.render.tables import Table, table_of, text_table
 from harness.report.results import Study
 from harness.report.stats.rows import groups_of
-from harness.report.stats.verdict import NO_SPEED, judge
+from harness.report.stats.verdict import NO_SPEED, Verdict, judge
 
 
 def print_studies(studies: Sequence[Study]) -> None:
@@ -35,8 +35,14 @@ def print_table(table: Table, most: int | None = None) -> None:
         print_wrapped(note, "  - ")
 
 
-def print_wrapped(text: str, prefix: str = "", gap: bool = False) -> None:
-    print(end="\n" * gap)
+def print_verdict(verdict: Verdict) -> None:
+    print()
+    print_wrapped(verdict.headline)
+    for reason in verdict.reasons:
+        print_wrapped(reason, "  - ")
+
+
+def print_wrapped(text: str, prefix: str = "") -> None:
     width = max(60, shutil.get_terminal_size((120, 0)).columns - 1)
     indent = " " * len(prefix)
     print(
@@ -44,10 +50,3 @@ def print_wrapped(text: str, prefix: str = "", gap: bool = False) -> None:
             text, width, initial_indent=prefix, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
         )
     )
-
-
-def print_help(usage: str, options: Mapping[str, str], closing: str) -> None:
-    print(f"usage: harness {usage}\n")
-    for name, description in options.items():
-        print_wrapped(description, f"  --{name:<12}")
-    print(f"\n{closing}")

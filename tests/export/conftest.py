@@ -1,0 +1,8 @@
+import pytest
+
+from harness.export import trial
+
+
+@pytest.fixture(autouse=True)
+def briefly_timed(monkeypatch):
+    monkeypatch.setattr(trial, "_TIMED_S", 0)
