@@ -120,10 +120,14 @@ def _finite(value: Any) -> Any:
 
 
 def write_csv(path: Path, rows: Iterable[Sequence[object]]) -> None:
+    # Without the byte-order mark, Excel misreads accents.
+    write_text(path, csv_text(rows), "utf-8-sig")
+
+
+def csv_text(rows: Iterable[Sequence[object]]) -> str:
     text = io.StringIO()
     csv.writer(text).writerows([_inert(cell) for cell in row] for row in rows)
-    # Without the byte-order mark, Excel misreads accents.
-    write_text(path, text.getvalue(), "utf-8-sig")
+    return text.getvalue()
 
 
 def _inert(cell: object) -> object:

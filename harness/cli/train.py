@@ -1,4 +1,4 @@
-"""`fit`, `validate`, `test` and `predict`, and the lines that close them."""
+"""`fit`, `validate` and `test`, and the lines that close them."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -19,13 +19,16 @@ from harness.tracking.class_results import PER_CLASS
 from harness.tracking.quiet import quieten
 
 Row = tuple[str, str]
-_SHARES = [f"{stage}/{name}" for stage in ("train", "val", "test") for name in ("acc", "top5")]
+_SHARES = [f"{stage}/{name}" for stage in ("train", "val", "test") for name in ("acc", "balanced_acc", "top5")]
 _MOST_RESULTS = 10
 
 
 def main(command: str, arguments: Sequence[str]) -> int:
     quieten()
-    options = from_arguments(arguments, command)
+    return run_command(command, from_arguments(arguments, command), arguments)
+
+
+def run_command(command: str, options: Options, arguments: Sequence[str] = (), out: Path | None = None) -> int:
     if last(options, "print_config"):
         origin, options = find_origin(command, options)
         print(dump_yaml(origin.configure(command, options).document), end="")
@@ -33,6 +36,7 @@ def main(command: str, arguments: Sequence[str]) -> int:
     end_with_launcher()
     job = job_mark(arguments) if command == "fit" and not last(options, "resume") else None
     run = Run(command, _as_requeued(options, job) if job else options, job=job)
+    run.predict_into = out
     if run.trainer.is_global_zero and (overview := data_info(run.data).overview()):
         print_rows([("Data", overview)])
     try:
@@ -81,7 +85,9 @@ def closing_rows(summary: dict[str, Any], folder: Path, predictions: Path | None
     yield from _costs(summary)
     shown = Path(os.path.relpath(folder)) if folder.resolve().is_relative_to(Path.cwd()) else folder
     by_class = f", with results by class in {PER_CLASS}" if (folder / PER_CLASS).exists() else ""
-    yield "Saved in", str(shown / predictions.name) if predictions else f"{shown}{by_class}"
+    if predictions and predictions.parent == folder:
+        predictions = shown / predictions.name
+    yield "Saved in", str(predictions or f"{shown}{by_class}")
     if summary["status"] == "diverged" and (folder / LAST_CHECKPOINT).exists():
         yield "", f"The last good checkpoint is {shown / LAST_CHECKPOINT}."
     if not predictions:

@@ -60,10 +60,6 @@ class DataInfo:
         """The images of train, val, test or predict, in the order in which they are evaluated."""
         return None
 
-    def predicted_rows(self, batches_by_rank: list[int]) -> list[int]:
-        """The rows of the split predict that each rank's first batches held, one rank after another."""
-        return []
-
     def augmented_sample(self) -> tuple[Tensor, Tensor] | None:
         """The start of the first training batch: uint8 (count, height, width, channels), and its labels."""
         return None

@@ -222,10 +222,6 @@ class ImageData(LightningDataModule, DataInfo):
     def split(self, name: str) -> Split | None:
         return self._predicted if name == "predict" else self.dataset.splits.get(name)
 
-    def predicted_rows(self, batches_by_rank: list[int]) -> list[int]:
-        rows, ranks = self._predicted.rows.tolist(), len(batches_by_rank)
-        return [row for rank, done in enumerate(batches_by_rank) for row in rows[rank::ranks][: done * self.batch_size]]
-
     def augmented_sample(self) -> tuple[Tensor, Tensor] | None:
         if not self._first_batch:
             return None

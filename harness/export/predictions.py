@@ -1,64 +1,127 @@
-"""Saving what `predict` returns."""
+"""Saving a run's predictions as they are made, on any number of devices."""
 
+import io
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from lightning_utilities import apply_to_collection
 from torch import Tensor
 
 from harness.data.interface import data_info
-from harness.data.samples import UNLABELLED
-from harness.files import replacing, write_csv
+from harness.errors import require
+from harness.export.table import TABLE, PredictionTable
+from harness.files import replacing
 from harness.modules.classifier import Classifier
-from harness.modules.scores import are_probabilities, find_scores
 from harness.notices import notice
+from harness.ranks import gather
+
+OUTPUTS = "predictions.pt"
+PART_BYTES = 2**28
 
 
-def save_predictions(folder: Path, by_rank: list[list[Any]], module: object, data: object) -> Path:
-    """A table for the harness's images. For all but a Classifier on them, also the list of `predict_step` results."""
-    outputs = [batch for batches in by_rank for batch in batches or ()]
-    info, ours = data_info(data), isinstance(module, Classifier)
-    split = info.split("predict")
-    if split is None or not ours:
-        with replacing(folder / "predictions.pt") as file:
-            torch.save(outputs, file)
-    if split is None:
-        return folder / "predictions.pt"
-    images = info.predicted_rows([len(batches or ()) for batches in by_rank])
-    classes, labels = info.describe()["classes"], split.labels.tolist()
-    answers = _answers(outputs, classes, trusted=ours)
-    if len(answers) != len(images):
-        notice("No classes can be read from what predict_step returns, so predictions.csv only names the images.")
-        answers = [("", "")] * len(images)
-    rows = [
-        (
-            split.paths[image] if split.paths else image,
-            *answer,
-            "" if labels[image] == UNLABELLED else classes[labels[image]],
-        )
-        for image, answer in zip(images, answers, strict=True)
-    ]
-    if ours:  # otherwise they stay in the order of predictions.pt
-        rows = [row for _, row in sorted(zip(images, rows, strict=True))]
-    write_csv(folder / "predictions.csv", [("image", "predicted", "confidence", "label"), *rows])
-    return folder / "predictions.csv"
+class _Batch(NamedTuple):
+    rank: int
+    loader: int
+    number: int
+    output: Any
 
 
-def _answers(outputs: list[Any], classes: list[str], trusted: bool) -> list[tuple[str, float | str]]:
-    """Each image's class and its probability, from scores or from class numbers. It is empty if there are neither."""
-    found = [find_scores(output, len(classes)) for output in outputs]
-    if outputs and all(each is not None for each in found):
-        scores = torch.cat(found).double()  # type: ignore[arg-type]
-        # Wider scores whose highest lies beyond the classes are more likely an embedding.
-        if not trusted and scores.argmax(dim=1).max() >= len(classes):
-            return []
-        probabilities = scores if are_probabilities(scores) else scores.softmax(dim=1)
-        confidences, choices = probabilities[:, : len(classes)].max(dim=1)
-        return [
-            (classes[choice], round(each, 6))
-            for choice, each in zip(choices.tolist(), confidences.tolist(), strict=True)
-        ]
-    if all(isinstance(each, Tensor) and each.ndim == 1 and not each.is_floating_point() for each in outputs):
-        numbers = [int(number) for output in outputs for number in output.tolist()]
-        return [(classes[number], "") for number in numbers if 0 <= number < len(classes)]
-    return []
+def predict(
+    trainer: Trainer, module: LightningModule, data: Any, checkpoint: Path | None, folder: Path, out: Path | None
+) -> Path | None:
+    """A table for the harness's images. For all but a Classifier on them, also the list of `predict_step` results.
+
+    Args:
+        out: A .csv file for the table alone, or a .pt file for the list alone. Otherwise they go into `folder`.
+    """
+    info, ours, wanted = data_info(data), isinstance(module, Classifier), out and out.suffix.lower()
+    split, described = info.split("predict"), info.describe()
+    require(split or wanted != ".csv", "Only the harness's own images have names for a table. Give --out a .pt file.")
+    table = PredictionTable(split, described["classes"], described["task"], ours) if split and wanted != ".pt" else None
+    outputs = _Outputs(out or folder / OUTPUTS) if not table or not (ours or out) else None
+
+    def take(batches: list[_Batch]) -> None:
+        lines: list[tuple[int, str]] = []
+        for batch in batches:
+            if outputs:
+                outputs.add(batch.output, batch.loader)
+            if table:
+                shard = range(batch.rank, len(table.split), trainer.world_size)
+                places = list(shard[batch.number * data.batch_size :][: data.batch_size])
+                lines += zip(places, table.lines(table.split.rows[places].tolist(), batch.output), strict=False)
+        if write:  # beside the list, they stay in its order
+            write([line for _, line in (lines if outputs else sorted(lines))])
+
+    trainer.callbacks.append(_Collector(take))  # type: ignore[attr-defined]
+    with table.writing(out or folder / TABLE) if table and trainer.is_global_zero else nullcontext() as write:
+        keeps = is_overridden("on_predict_epoch_end", module)  # it may read them from the Trainer
+        trainer.predict(module, datamodule=data, ckpt_path=checkpoint, return_predictions=keeps)
+        saved = outputs.finish() if outputs and trainer.is_global_zero else None
+    return (out or folder / TABLE) if write else saved
+
+
+class _Collector(Callback):
+    """Every rank hands each batch's output to the first. One that has run out goes on handing over nothing."""
+
+    def __init__(self, take: Callable[[list[_Batch]], None]) -> None:
+        self.take = take
+
+    def on_predict_batch_end(
+        self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Any, number: int, loader: int = 0
+    ) -> None:
+        on_host = apply_to_collection(outputs, Tensor, Tensor.cpu, allow_frozen=True)
+        self._exchange(trainer, _Batch(trainer.global_rank, loader, number, on_host))
+
+    def on_predict_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        while self._exchange(trainer, None):
+            pass
+
+    def _exchange(self, trainer: Trainer, own: _Batch | None) -> bool:
+        batches = [each for each in gather(own, trainer.world_size) if each]
+        if trainer.is_global_zero and batches:
+            self.take(batches)
+        return bool(batches)
+
+
+class _Outputs:
+    """What predict_step returns, as the list that `Trainer.predict` gives. Too much for memory goes into parts."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._parts, self._bytes = path, 0, 0
+        self._by_loader: dict[int, list[Any]] = defaultdict(list)
+
+    def add(self, output: Any, loader: int) -> None:
+        if self._bytes > PART_BYTES:
+            self._save_part()
+        sizes: list[int] = []
+        apply_to_collection(output, Tensor, lambda tensor: sizes.append(tensor.nbytes), allow_frozen=True)
+        self._bytes += sum(sizes)
+        self._by_loader[loader].append(output)
+
+    def finish(self) -> Path:
+        if not self._parts:
+            return self._save(self.path)
+        path = self._save_part()
+        notice(f"The outputs are too large for one file, so they are in {self._parts} parts, up to {path.name}.")
+        return path
+
+    def _save_part(self) -> Path:
+        self._parts += 1
+        return self._save(self.path.with_suffix(f".{self._parts - 1:04}.pt"))
+
+    def _save(self, path: Path) -> Path:
+        lists = [self._by_loader[at] for at in range(max(self._by_loader, default=0) + 1)]
+        content = io.BytesIO()  # torch's own writer hides why a write failed
+        torch.save(lists if len(lists) > 1 else lists[0], content)
+        with replacing(path) as file:
+            file.write(content.getbuffer())
+        for each in lists:
+            each.clear()
+        self._bytes = 0
+        return path

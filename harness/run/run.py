@@ -16,10 +16,9 @@ from harness.cluster.signals import StopRequest
 from harness.config.options import Options
 from harness.data.interface import data_info
 from harness.errors import Diverged, HarnessError, naming_flags
-from harness.export.predictions import save_predictions
+from harness.export.predictions import predict
 from harness.features.averaging import summary_entry
 from harness.internals.loops import stopped_early
-from harness.ranks import gather
 from harness.report.metrics import stage_of
 from harness.run.assembly import build_data, build_module, check_splits
 from harness.run.fitting import Fitting
@@ -52,6 +51,7 @@ class Run:
     ) -> None:
         self.summary: dict[str, Any] = {}
         self.predictions: Path | None = None
+        self.predict_into: Path | None = None
         self._output: Output | None = None
         self.command, self._request, self._job = command, (options, observers, callbacks), job
         self._prepare()
@@ -176,9 +176,7 @@ class Run:
                 module.load_state_dict(origin.checkpoint["state_dict"], strict=module.strict_loading)
             trainer.fit(module, datamodule=self.data)
         elif self.command == "predict":
-            by_rank = gather(trainer.predict(module, datamodule=self.data, ckpt_path=origin.path), trainer.world_size)
-            if self._output:
-                self.predictions = save_predictions(self._locate(), by_rank, module, self.data)
+            self.predictions = predict(trainer, module, self.data, origin.path, self._locate(), self.predict_into)
         else:
             self.evaluate(self.command, origin.path)
         then()

@@ -48,6 +48,12 @@ def test_a_pretrained_network_goes_from_a_folder_to_onnxruntime():
     classes = json.loads(Path("out/pets.onnx.json").read_text())["classes"]
     assert classes == CLASSES and [classes[number] for number in probabilities.argmax(axis=1)] == choices
     assert probabilities.max(axis=1) == pytest.approx(confidences, abs=2e-3)
+    Path("out/pets.onnx").rename("alone.onnx")
+    Image.fromarray(pixels[7].transpose(1, 2, 0)).save("photo.png")
+    assert cli("predict --exported alone.onnx --data photo.png --out photo.csv") == 0
+    Path("alone.onnx").rename("out/pets.onnx")
+    (row,) = csv.DictReader(Path("photo.csv").read_text("utf-8-sig").splitlines())
+    assert [float(row[f"p_{name}"]) for name in CLASSES] == pytest.approx(probabilities[7], abs=1e-5)
     assert sorted(path.name for path in Path("out").iterdir()) == ["pets.onnx", "pets.onnx.json"]
 
 
@@ -94,16 +100,19 @@ def test_the_best_averaged_weights_are_the_ones_exported(capsys):
     assert done.summary["best"]["step"] < 16
     pixels, _, confidences = predicted()
     assert cli(f"export --resume {RUN} --out pets.pt2") == 0
-    assert f"best.ckpt, from step {done.summary['best']['step']}," in capsys.readouterr().out
+    assert f"best.ckpt, from step {done.summary['best']['step']}\n" in capsys.readouterr().out
     highest = torch.export.load("pets.pt2").module()(torch.from_numpy(pixels)).amax(dim=1)
     assert highest.tolist() == pytest.approx(confidences, abs=1e-5)
 
 
-@pytest.mark.parametrize("suffix", ["pt2", "onnx"])
-def test_no_sample_and_no_path_is_in_an_export(suffix, tmp_path):
+@pytest.mark.parametrize(
+    ("suffix", "precisions"), [("pt2", "32 16-true bf16-true"), ("onnx", "32 16-true int8"), ("safetensors", "32")]
+)
+def test_no_sample_and_no_path_is_in_an_export(suffix, precisions, tmp_path):
     run(f"fit --model {MODULES}:KeepsItsData --trainer.max_steps 2")
-    assert cli(f"export --resume {RUN.resolve()} --out out/model.{suffix}") == 0
-    secrets = [row.numpy().tobytes() for row in ROWS] + [bytes(each) for each in (ROOT, tmp_path, Path(sys.prefix))]
+    assert cli(f"export --resume {RUN.resolve()} --out out/model.{suffix} --precision {precisions}") == 0
+    secrets = [row.numpy().tobytes() for row in (*ROWS, *ROWS.half())]
+    secrets += [bytes(each) for each in (ROOT, tmp_path, Path(sys.prefix))]
     for file in Path("out").iterdir():
         contents = [file.read_bytes()]
         if zipfile.is_zipfile(file):
@@ -111,7 +120,7 @@ def test_no_sample_and_no_path_is_in_an_export(suffix, tmp_path):
                 contents += map(archive.read, archive.namelist())
         assert not [secret for secret in secrets for content in contents if secret in content], file
     if suffix == "pt2":
-        elsewhere = torch.export.load("out/model.pt2").module().to("meta")
+        elsewhere = torch.export.load("out/model.32.pt2").module().to("meta")
         assert elsewhere(ROWS.to("meta")).shape == (40, 3)
 
 
