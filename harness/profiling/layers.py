@@ -53,7 +53,7 @@ class EagerSteps(Scripted):
         self._name_lasting(trainer, module)
         with entering(self._layers, tracker.layers.append, lambda: tracker.layers.pop() and None):
             yield from batches(2 * cycle)
-        self.holders = tracker.at_peak()
+        self.holders, self.held_over_time = tracker.at_peak(), tracker.over_time()
         self._tracker = None
         if not on_gpu:
             with (waits := Waits()).on_cpu():

@@ -68,4 +68,5 @@ def _eagerly(options: Options) -> dict[str, Any]:
         extras = {"Images kept on the GPU": resident, "Workspaces and the rest": rest}
         holders += [{"name": name, "mib": mib, "layers": []} for name, mib in extras.items() if mib > 0]
     holders.sort(key=lambda holder: -holder["mib"])
-    return eager.figures | {"memory": {"peak_mib": sum(holder["mib"] for holder in holders), "holders": holders}}
+    peak = sum(holder["mib"] for holder in holders)
+    return eager.figures | {"memory": {"peak_mib": peak, "holders": holders, "over_time": eager.held_over_time}}

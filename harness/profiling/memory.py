@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -15,7 +16,7 @@ from harness.internals.pytorch import TorchDispatchMode
 ACTIVATIONS, BACKWARD, UPDATE = "Activations", "Backward's temporaries", "The update's temporaries"
 GRADIENTS, WEIGHTS, STATE, BATCH = "Gradients", "Weights and buffers", "Optimizer state", "The batch"
 OTHER = "Other tensors that the step reads"
-_MIB = 2**20
+_MIB, _POINTS = 2**20, 200
 
 
 @dataclass
@@ -81,6 +82,18 @@ class MemoryTracker(TorchDispatchMode):
         for parameter in module.parameters():
             self.name(parameter, WEIGHTS, owners.get(parameter))
             self.name(parameter.grad if parameter.is_leaf else None, GRADIENTS, owners.get(parameter))
+
+    def over_time(self) -> dict[str, list[float]]:
+        """The MiB of each kind through the second half of the watch, at the fullest moment of each stretch of it."""
+        ticks = next(self._clock)
+        changes: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(ticks + 1))
+        for life in self._lives:
+            changes[life.kind][max(0, int(life.born))] += life.size
+            changes[life.kind][int(min(ticks, life.died))] -= life.size
+        held = {kind: each.cumsum() for kind, each in changes.items()}
+        total, stretches = np.sum(list(held.values()), axis=0), np.array_split(np.arange(ticks // 2, ticks), _POINTS)
+        moments = [each[total[each].argmax()] for each in stretches if len(each)]
+        return {kind: (each[moments] / _MIB).tolist() for kind, each in held.items()}
 
     def at_peak(self) -> list[dict[str, Any]]:
         """By kind, with the layers that hold most of each."""

@@ -55,6 +55,11 @@ def test_one_oversized_layer(device):
     held = {holder["name"]: holder for holder in saved["memory"]["holders"]}
     for kind in ("Weights and buffers", "Optimizer state", "Gradients"):
         assert held[kind]["layers"][0] == {"name": "network.middle", "mib": 4 * top["parameters"] / MIB}
+    tracked = saved["memory"]["over_time"]
+    peak = sum(holder["mib"] for name, holder in held.items() if name in tracked)
+    assert max(map(sum, zip(*tracked.values(), strict=True))) == pytest.approx(peak, rel=0.02)
+    page = Path("out/report.html").read_text()
+    assert page.count("<img") == 3 and page.index("One layer, network.middle") < page.index("<img")
 
 
 @pytest.mark.parametrize(
