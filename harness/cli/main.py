@@ -9,10 +9,12 @@ from contextlib import suppress
 from importlib import import_module
 
 import harness
+from harness.cli.help import HELP, short_help
 from harness.cluster.launch import is_first_process, requeue
 from harness.cluster.signals import Warned, signals_as_errors
 from harness.config.options import shipped_configs
-from harness.errors import Diverged, HarnessError, Interrupted, unknown
+from harness.config.suggestions import COMMAND_FOR
+from harness.errors import Diverged, HarnessError, InputError, Interrupted, unknown
 from harness.files import DISK_FULL, WriteError, cache_folder
 from harness.internals.patching import collection_paused
 from harness.precision.modes import MODES
@@ -23,8 +25,8 @@ COMMANDS = {
     "fit": ("train", "Train a model."),
     "validate": ("train", "Evaluate a checkpoint on the validation set."),
     "test": ("train", "Evaluate a checkpoint on the test set."),
-    "predict": ("train", "Save a checkpoint's predictions."),
-    "export": ("export", "Save a trained classifier for torch.export or ONNX."),
+    "predict": ("predict", "Save the predictions of a run or an exported model."),
+    "export": ("export", "Save a trained model for deployment, and say in which precision to ship it."),
     "bench": ("study", "Measure a step's speed, memory and energy in each precision."),
     "compare": ("study", "Train repeatedly in each precision, and say which to use."),
     "profile": ("profile", "Show where a step's time goes, and what to change."),
@@ -51,12 +53,21 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if command in ("-h", "--help", "--version"):
         print(harness.__version__ if command == "--version" else overview())
         return 0
+    if command in HELP and {"-h", "--help", "--help-all", "--help_all"} & set(rest):
+        short = {"-h", "--help"} & set(rest)
+        if short or command != "fit":
+            print(short_help(command, COMMANDS[command][1]), end="\n" if short else "\n\n")
+        if short:
+            return 0
+        command, rest = "fit", ["--help" if each.startswith("--help") else each for each in rest]
     # Set before torch is imported and chooses the temporary folder, which does not outlive a reboot.
     with suppress(OSError):
         (compiled := cache_folder() / "compiled").mkdir(parents=True, exist_ok=True)
         os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(compiled))
     try:
         with signals_as_errors():
+            if command.lower() in COMMAND_FOR:
+                raise InputError(f"Unknown command '{command}'. Did you mean `harness {COMMAND_FOR[command.lower()]}`?")
             if command not in COMMANDS:
                 raise unknown("command", command, COMMANDS)
             # What is imported stays for good, and searching it for garbage takes a fifth of the start-up.

@@ -5,8 +5,8 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from harness.cli.terminal import print_help, print_studies, print_table, print_wrapped
-from harness.config.options import from_arguments, last
+from harness.cli.terminal import print_studies, print_table, print_wrapped
+from harness.config.options import from_arguments
 from harness.errors import HarnessError, require
 from harness.files import staged, write_json
 from harness.report.render.page import PAGE, write_report
@@ -14,17 +14,12 @@ from harness.report.render.side_by_side import runs_table, settings_table
 from harness.report.results import RESULTS, RESULTS_FORMAT, read_results
 from harness.run.saved import gather
 from harness.study.runner import run_study
-from harness.study.variants import OWN_OPTIONS, SHARED_OPTIONS
 
 
 def main(command: str, arguments: Sequence[str]) -> int:
     if command == "report":
         return _report(command, arguments)
     options = from_arguments(arguments, command)
-    if last(options, "help"):
-        closing = "It also takes the options of fit, such as --data, --compile and --trainer.*."
-        print_help(f"{command} [--config NAME_OR_FILE] [options]", SHARED_OPTIONS | OWN_OPTIONS[command], closing)
-        return 0
     study, folder = run_study(command, options, shlex.join(["harness", command, *arguments]))
     print_studies([study])
     for details in {result["traceback"] for result in study["cells"] if "traceback" in result}:

@@ -19,6 +19,7 @@ from harness import trainer
 from harness.checkpoint.migrations import UNSAVED, without_unsaved
 from harness.config.namespaces import gathered, namespace_parameters, parameters, untyped_parameters
 from harness.config.options import STUDY_OPTIONS, Options
+from harness.config.suggestions import OPTION_FOR
 from harness.errors import InputError, require, unknown, users_frames
 from harness.internals.patching import ignoring
 from harness.precision.modes import MODES
@@ -41,6 +42,7 @@ SELECTORS = {
     "weights_only": "false lets a checkpoint that you trust hold arbitrary Python objects.",
 }
 _WORDS = {"int": "a whole number", "float": "a number", "bool": "true or false", "str": "text", "list": "a list"}
+_WORDS["dict"] = "a mapping such as '{name: value}'"
 _ONLY_THE_TYPE = ("Expected a <class", "Expected a typing", "Expected a value", "Not a valid subclass")
 
 
@@ -149,12 +151,15 @@ class Arguments:
         if "." in key and any(name.startswith(f"{key}.") for name in known):  # a dataclass, given whole
             return key
         if key in STUDY_OPTIONS:
-            advice = {"steps": "Use --trainer.max_steps.", "goal": "Use --monitor_goal."}.get(key, "See `--help`.")
-            raise InputError(f"--{key} does not apply to this command. {advice}")
+            advice = {"steps": "Use --trainer.max_steps.", "goal": "Use --monitor_goal.", "metric": "Use --monitor."}
+            advice["out"] = "Runs go into lightning_logs, under --trainer.default_root_dir."
+            raise InputError(f"--{key} does not apply to this command. {advice.get(key, 'See `--help`.')}")
         if namesakes := [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]:
             raise InputError(f"Unknown option '{key}'. Did you mean '{namesakes[0]}'?")
+        if ours := OPTION_FOR.get(key.rpartition(".")[2].lower()):
+            raise InputError(f"Unknown option '{key}'. Did you mean {ours}?")
         siblings = [name for name in known if name.startswith(f"{key.partition('.')[0]}.")] if "." in key else []
-        raise unknown("option", key, siblings or [*known, *SHORT_FLAGS, *SELECTORS, *STUDY_OPTIONS])
+        raise unknown("option", key, siblings or [*known, *SHORT_FLAGS, *SELECTORS])
 
 
 def _is_writable(default: Any) -> bool:

@@ -30,7 +30,7 @@ def from_arguments(arguments: Sequence[str], command: str) -> Options:
             key, equals, value = flag[2:].partition("=")
             given.append((key, [value] if equals else []))
         else:
-            require(given, f"Unexpected argument '{argument}'. Options look like --precision 16-mixed.")
+            require(given, f"Unexpected argument '{argument}'. Options look like --data PATH or --resume RUN.")
             given[-1][1].append(argument)
     options: Options = []
     for key, values in given:

@@ -48,11 +48,21 @@ MODES = (
     Mode("16-true", ("O3",), "float16", "float16", False, "fp16 throughout"),
     Mode("bf16-true", (), "bfloat16", "bfloat16", False, "bf16 throughout"),
 )
+_MEANT = {
+    "fp16 float16 f16 half amp mixed fp16-mixed": "Did you mean '16-mixed'?",
+    "bfloat16 bf16-amp": "Did you mean 'bf16-mixed'?",
+    "fp32 float32 f32 float single full": "Did you mean '32'?",
+    "fp64 float64 double": "Did you mean '64'?",
+    "tf32": "Use '32' with the option tf32.",
+    "int8 8": "Train in another, and then use `harness export --precision int8`.",
+}
 
 
 def find_mode(spelling: object) -> Mode:
     spellings = {name.lower(): mode for mode in MODES for name in (mode.name, *mode.aliases)}
     wanted = str(spelling).strip().lower()
+    for words, meant in _MEANT.items():
+        require(wanted not in words.split(), f"Unknown precision '{spelling}'. {meant}")
     if wanted not in spellings:
         raise unknown("precision", spelling, [name for mode in MODES for name in (mode.name, *mode.aliases)])
     return spellings[wanted]

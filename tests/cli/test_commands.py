@@ -7,6 +7,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -15,9 +16,11 @@ import yaml
 from tensorboard.plugins.hparams import metadata
 
 from harness import Classifier
+from harness.cli.help import HELP
 from harness.cli.main import COMMANDS, main
 from harness.config.options import from_arguments, shipped_configs
 from harness.config.parser import Config
+from harness.config.suggestions import OPTION_FOR
 from harness.models.catalogue import find_network
 from harness.study.plan import make_plan
 from tests.helpers import (
@@ -39,6 +42,7 @@ from tests.helpers import (
 
 def test_help_and_report_do_not_import_torch():
     code = "import sys, harness.cli.study; from harness.cli.main import main; main(['--help'])"
+    code += "; main(['fit', '--model', 'vgg16', '-h'])"
     done = subprocess.run(
         [sys.executable, "-c", f"{code}; assert 'torch' not in sys.modules"], capture_output=True, text=True
     )
@@ -47,13 +51,20 @@ def test_help_and_report_do_not_import_torch():
 
 
 @pytest.mark.parametrize("command", COMMANDS)
-def test_every_command_has_help(command, capsys):
-    try:
-        status = main([command, "--help"])
-    except SystemExit as stop:
-        status = stop.code
-    assert status == 0
-    assert ("--out" if command in ("report", "export") else "--precision") in capsys.readouterr().out
+def test_every_command_has_help_that_fits_two_screens(command, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    with suppress(SystemExit):
+        assert main([command, "--help"]) == 0
+    text = capsys.readouterr().out
+    assert ("--out" if command in ("report", "export") else "--precision") in text and text.count("\n") <= 48
+
+
+def test_what_the_short_help_and_the_suggestions_name_is_in_the_full_help(capsys):
+    with pytest.raises(SystemExit):
+        main(["fit", "--help-all"])
+    flags = set(re.findall(r"--[\w.]*\w", capsys.readouterr().out))
+    assert {f"--{name.split()[0]}" for _, options in HELP["fit"][0] for name in options} <= flags
+    assert {ours.split()[0] for ours in OPTION_FOR.values()} <= flags
 
 
 def test_the_bare_command_learns_in_a_folder_with_the_users_own_names():
@@ -165,6 +176,11 @@ def test_later_options_win_and_a_saved_config_asks_for_the_same_run(capsys):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
+        ("train", "Did you mean `harness fit`"),
+        ("fit --precision fp16", "Did you mean '16-mixed'"),
+        ("fit --epochs 3", "Did you mean --trainer.max_epochs"),
+        ("fit --model resnet18", "Did you mean 'torchvision:resnet18' or 'timm:resnet18'"),
+        ("fit --model resnet18.a1_in1k", "Did you mean 'timm:resnet18.a1_in1k'"),
         ("fitt", "Did you mean 'fit'"),
         ("fit --precision 16-mixd", "Did you mean '16-mixed'"),
         ("fit --precision 32 16", "one value"),
@@ -270,7 +286,9 @@ def documented_commands():
     text = re.sub(r"\\\n *", "", "\n".join(page.read_text() for page in pages))
     lines = re.findall(r"^(?:python -m )?harness ([^#\n]+)", text, re.M)
     return [
-        line for line in dict.fromkeys(lines) if not re.search("--resume|--ckpt_path|^report|--help|my_|^COMMAND", line)
+        line
+        for line in dict.fromkeys(lines)
+        if not re.search("--resume|--ckpt_path|--exported|^report|--help|my_|^COMMAND", line)
     ]
 
 
