@@ -67,11 +67,13 @@ def test_a_program_runs_wherever_it_was_made(made_on):
     write_images("pets", CLASSES)
     run(f"fit --model {MODULES}:Attends --data pets --batch_size 4 --trainer.max_steps 3", device=made_on)
     pixels, _, confidences = predicted()
-    assert cli(f"export --resume {RUN} --out pets.pt2 --precision 32 16-true", made_on) == 0
-    for name in ("pets.32.pt2", "pets.16-true.pt2"):
+    assert cli(f"export --resume {RUN} --out pets.pt2 --precision 32 16-true bf16-true", made_on) == 0
+    for name in ("pets.32.pt2", "pets.16-true.pt2", "pets.bf16-true.pt2"):
         for device in ("cpu", "cuda"):
             probabilities = torch.export.load(name).module().to(device)(torch.from_numpy(pixels).to(device))
-            assert probabilities.amax(dim=1).tolist() == pytest.approx(confidences, abs=0.02)
+            assert probabilities.amax(dim=1).tolist() == pytest.approx(confidences, abs=0.03)
+    runtimes = {each["runtime"] for each in json.loads(Path("pets.report.json").read_text())["files"]}
+    assert all((torch.cuda.get_device_name() in each) == (made_on == "cuda") for each in runtimes)
 
 
 def test_timm_loads_the_weights_of_a_network_with_its_own_arguments():
