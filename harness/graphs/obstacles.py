@@ -22,6 +22,7 @@ REMEDIES = {
 }
 _PLAIN_WORDS = {
     r"synchroniz|data.dependent|during CUDA graph capture|stream is capturing|Tensor\.item|tolist": WAITS,
+    r"Unsafe side effect": "it sets an attribute or changes a list inside a checkpointed block",
     r"numpy": "it uses NumPy",
     r"random": DRAWS,
 }

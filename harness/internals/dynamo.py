@@ -143,8 +143,8 @@ def checkpointed_regions(graph: fx.Graph) -> list[Any]:
     return [node for node in graph.nodes if node.target is torch.ops.higher_order.tag_activation_checkpoint]
 
 
-def is_selective(region: fx.GraphModule) -> bool:
-    return "_checkpoint_context_fn" in region.meta
+def context_function(region: fx.GraphModule) -> Callable[..., Any] | None:
+    return region.meta.get("_checkpoint_context_fn")
 
 
 def is_argument(placeholder: fx.Node) -> bool:

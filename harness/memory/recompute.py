@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from harness.errors import either, require
 from harness.graphs.delivery import copies_of
+from harness.graphs.passes.recomputation import sparing_buffers
 from harness.internals.autograd import version
 from harness.internals.patching import Undo, override, set_shared
 from harness.internals.pytorch import buffers_of
@@ -108,8 +109,8 @@ class _Recomputed:
     def run(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled() or self.spares_inputs is False:
             return self.forward(*args, **kwargs)
-        if torch.compiler.is_compiling() and not self.owners:
-            return checkpoint(partial(self.forward, **kwargs), *args, use_reentrant=False)
+        if torch.compiler.is_compiling():
+            return checkpoint(partial(self.forward, **kwargs), *args, use_reentrant=False, context_fn=sparing_buffers)
         # The caller may add to a list afterwards, as DenseNet does.
         args, kwargs = map_tensors(lambda tensor: tensor, (args, kwargs))
         if self.spares_inputs is None:

@@ -15,11 +15,10 @@ from tests.helpers import fitted, flat, relative_error
 
 
 class Block(habits.Net):
-    """It has dropout and BatchNorm, and a weight that is divided by what its buffers come to hold."""
+    """It has dropout and BatchNorm."""
 
     def __init__(self):
         super().__init__(8, 8)
-        nn.utils.parametrizations.spectral_norm(self.last)
 
     def forward(self, x, *, scale=1.0):
         return x + scale * super().forward(x)
@@ -38,6 +37,17 @@ class Stack(nn.Module):
 
 class Stacked(habits.Plain):
     network = Stack
+
+
+class Spectral(Stacked):
+    """A weight is divided by what its buffers come to hold. A trace cannot rebind those inside a checkpoint."""
+
+    replayed = False
+
+    def __init__(self):
+        super().__init__()
+        for block in self.net.blocks:
+            nn.utils.parametrizations.spectral_norm(block.last)
 
 
 def chain():
@@ -85,11 +95,11 @@ def assert_alike(ours, stock, tolerance=2e-5):
 
 
 @pytest.mark.parametrize("cuda_graph", [False, None], ids=["eager", "replayed"])
-@pytest.mark.parametrize("kind", [Stacked, Chained, Tangled])
+@pytest.mark.parametrize("kind", [Stacked, Spectral, Chained, Tangled])
 def test_gradients_dropout_and_buffers_are_those_of_a_run_without_it(graphs, kind, cuda_graph):  # noqa: F811
     ours = fitted(harness.Trainer, kind, graphs, max_epochs=1, recompute=True, cuda_graph=cuda_graph)
     assert_alike(ours, fitted(L.Trainer, kind, graphs, max_epochs=1))
-    assert ours.trainer.summary["replay"]["training"] == ([] if cuda_graph is False else ["net"])
+    assert ours.trainer.summary["replay"]["training"] == (["net"] if cuda_graph is None and kind.replayed else [])
 
 
 def test_pieces_are_replayed_too(graphs):  # noqa: F811

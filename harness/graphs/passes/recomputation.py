@@ -1,17 +1,24 @@
 """Activation checkpointing in a trace. A region runs again inside the backward graph, with its first random numbers."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 from torch.utils.checkpoint import checkpoint
 
+from harness.graphs.delivery import copies_of
 from harness.graphs.obstacles import NotReplayable, source_of
 from harness.graphs.reading import tensors_of
 from harness.graphs.recorder import Recorder, Rewinder
-from harness.internals.dynamo import checkpointed_regions, is_selective
+from harness.internals.dynamo import checkpointed_regions, context_function, example, is_argument
+
+
+def sparing_buffers() -> tuple[nullcontext, nullcontext]:
+    """As the `context_fn` of a traced checkpoint: its second run gets copies of the buffers that the first one had."""
+    return nullcontext(), nullcontext()
 
 
 def is_region(node: fx.Node) -> bool:
@@ -31,7 +38,7 @@ class Regions:
         self.rewinder: Rewinder | None = None
         for number, node in enumerate(checkpointed_regions(graph)):
             body, reentrant = getattr(module, node.args[0].target), node.kwargs.get("use_reentrant") is not False
-            if is_selective(body) or checkpointed_regions(body.graph):
+            if context_function(body) not in (None, sparing_buffers) or checkpointed_regions(body.graph):
                 raise NotReplayable("its checkpointing is selective or nested", source_of(node))
             # Stock then gives the region's weights no gradients.
             if (
@@ -41,14 +48,16 @@ class Regions:
             ):
                 raise NotReplayable("a reentrant checkpoint's first input needs no gradient", source_of(node))
             stops_early = not reentrant and node.kwargs.get("early_stop", True)
-            node.target = self._region(number, bool(node.kwargs.get("preserve_rng_state", True)), stops_early)
+            buffers = [at for at, each in enumerate(node.args[1:]) if context_function(body) and _is_buffer(each)]
+            node.target = self._region(number, bool(node.kwargs.get("preserve_rng_state", True)), stops_early, buffers)
             node.kwargs, node.meta["region"] = {}, number
 
     def begin(self) -> None:
         self.starts, self._first = {}, self.recorder.random_offset() if self.recorder else 0
 
-    def _region(self, number: int, same_draws: bool, stops_early: bool) -> Callable[..., Any]:
+    def _region(self, number: int, same_draws: bool, stops_early: bool, buffers: list[int]) -> Callable[..., Any]:
         def checkpointed(body: Callable[..., Any], *inputs: Tensor) -> Any:
+            body = _on_copies_later(body, {at: inputs[at] for at in buffers}) if buffers else body
             # Saved as arguments, buffers would be checked for writes, and BatchNorm writes its own.
             learnt = [each for each in inputs if getattr(each, "requires_grad", False)]
             run = partial(checkpoint, use_reentrant=False, early_stop=stops_early)
@@ -73,3 +82,20 @@ class Regions:
                 return body(*inputs)
 
         return run
+
+
+def _is_buffer(node: fx.Node) -> bool:
+    value = example(node)
+    held = node.op == "placeholder" and not is_argument(node)
+    return held and isinstance(value, Tensor) and not isinstance(value, nn.Parameter) and not value.requires_grad
+
+
+def _on_copies_later(body: Callable[..., Any], buffers: dict[int, Tensor]) -> Callable[..., Any]:
+    before, runs = copies_of(list(buffers.values())), list[None]()
+
+    def run(*inputs: Tensor) -> Any:
+        copies = dict(zip(buffers, copies_of(before), strict=True)) if runs else {}
+        runs.append(None)
+        return body(*(copies.get(at, each) for at, each in enumerate(inputs)))
+
+    return run
