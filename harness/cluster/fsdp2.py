@@ -112,6 +112,11 @@ class FSDP2Strategy(ModelParallelStrategy):
 
     def on_exception(self, exception: BaseException) -> None:
         self._failed = self.world_size > 1  # the other ranks may be gone, and gathering would wait for them
+        if self.shards and "DTensor" in str(exception):
+            exception.add_note(
+                "Under fsdp2 a block's weights are whole only while it is called, and an optimizer gets their shards "
+                "(DTensors). This code needs more than that. Change it, or use ddp."
+            )
 
     def teardown(self) -> None:
         module: Any = self.lightning_module

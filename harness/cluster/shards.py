@@ -10,9 +10,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from harness.internals.distributed import abandon_step, assign, before_sharding, is_view, local, whole
-from harness.internals.patching import override, set_attribute, wrap
-from harness.internals.pytorch import copy_each, parameters_by_name
+from harness.errors import require
+from harness.internals.distributed import abandon_step, acting_as_wholes, before_sharding, is_view, local, whole
+from harness.internals.patching import override, wrap
+from harness.internals.pytorch import copy_each, gradient_hooks, parameters_by_name
 from harness.models.blocks import repeated_blocks
 from harness.optim.casting import map_tensors, widen
 
@@ -76,30 +77,30 @@ class Shards:
         self._root: Any = fully_shard(root, mesh=mesh, reshard_after_forward=False, ignored_params={*self._unsharded})
         module.to(device)
         self.of = {param: table[name] for table, name, param in self._places}
+        for param, shard in self.of.items():
+            vars(shard).update(vars(param))  # such as a mark that spares it from weight decay
         self._root(bool)
         gathered = {self.of[param]: table[name] for table, name, param in self._places}
         self._outside_blocks = [_Gathered(*pair) for pair in gathered.items() if pair[0] is not pair[1]]
         self._root.reshard()
         for param in frozen:
             self.of[param].requires_grad = param.requires_grad = False
-        self._held = False
+        self._held, self._unchecked = False, [each for pair in self.of.items() if pair[0].ndim for each in pair]
         self._caller: nn.Module | None = None
         inner = {part for block in blocks for part in block.modules() if part is not block}
         for part in set(module.modules()) - inner:
             self._undo.enter_context(part.register_forward_pre_hook(self._before_call, prepend=True))
             self._undo.enter_context(part.register_forward_hook(self._after_call, always_call=True))
-        # As momentum encoders do. torch would leave the shard as it was.
-        sharded = next((type(each) for param, each in self.of.items() if each is not param), None)
-        if sharded:
-            self._undo.callback(set_attribute(sharded, "data", property(Tensor.detach, assign)))
+        self._undo.enter_context(acting_as_wholes())
+        self._undo.enter_context(wrap(module, "log", _log_whole))
 
     def adopt(self, optimizers: Iterable[torch.optim.Optimizer]) -> None:
-        """A module may have listed its parameters before they were sharded. After this, the whole ones are empty."""
+        """A module may have listed its parameters before they were sharded. The whole ones are then let go of."""
         for group in (group for optimizer in optimizers for group in optimizer.param_groups):
             group["params"][:] = [self.of.get(param, param) for param in group["params"]]
         for param, shard in self.of.items():
             if shard is not param:
-                param.data, param.grad = param.data.new_empty(0), None
+                param.data, param.grad = param.new_full((), torch.nan).expand(param.shape), None  # nothing may use it
 
     def run(self, step: Callable[[], Any], backward_follows: bool) -> Any:
         """With the weights that are in no block gathered, for code that reads them without calling their layer."""
@@ -129,6 +130,9 @@ class Shards:
 
     def backward(self, loss: Tensor, run: Callable[[Tensor], None]) -> None:
         """Ends as DDP's does: all ranks have the mean of the gradients, and the first rank's buffers."""
+        hooked = any(map(gradient_hooks, self._unchecked))
+        require(not hooked, "Under fsdp2 a hook on a weight's gradient would never run. Use on_after_backward.")
+        self._unchecked = []
         with override(self, "_held", True):
             run(self._root(lambda: loss))
         if dist.get_world_size() > 1:
@@ -191,6 +195,10 @@ def _staying_wide(block: nn.Module, kept: set[Tensor]) -> list[Tensor] | None:
     wide: list[Tensor] = [each for each in block.parameters() if each not in narrowed and each.ndim]
     size = sum(map(Tensor.numel, wide))
     return wide if size <= max(_LARGE_LAYER / 16, _MOST_IN_FP32 * sum(map(Tensor.numel, narrowed))) else None
+
+
+def _log_whole(log: Callable[..., None], name: str, value: Any, *args: Any, **kwargs: Any) -> None:
+    log(name, whole(value), *args, **kwargs)
 
 
 def _run_block(block: nn.Module, half_on: str | None, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,15 +1,18 @@
 """Private names of torch's collectives, sharded tensors and FSDP2."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from harness.internals.names import find
-from harness.internals.patching import Undo
+from harness.internals.patching import Undo, set_attribute, undo_all
 from harness.internals.pytorch import TorchDispatchMode
 
+_REDUCTIONS = ("all", "any", "max", "mean", "min", "norm", "std", "sum", "var")
+_READINGS = ("item", "__bool__", "__float__", "__int__")
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_state_dict_pre_hooks", "_load_state_dict_pre_hooks")
 
 
@@ -42,6 +45,30 @@ def placed_as(target: Any, value: Any) -> Any:
 @torch.no_grad()
 def assign(target: Tensor, value: Tensor) -> None:
     target.copy_(placed_as(target, value))
+
+
+def acting_as_wholes() -> undo_all:
+    """Has code that was written for whole tensors mean the same on sharded ones.
+
+    torch would take one rank's part of a sum for the number, and would ignore an assignment to `.data`.
+    """
+    from torch.distributed.tensor import DTensor
+
+    def reduced(method: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = method(*args, **kwargs)
+        return whole(result) if is_sharded(result) and not result.ndim else result
+
+    def read(method: Any, tensor: Tensor) -> Any:
+        return method(whole(tensor))
+
+    changes: dict[str, Any] = {"data": property(Tensor.detach, assign)}
+    for names, wrapper in ((_REDUCTIONS, reduced), (_READINGS, read)):
+        changes |= {name: _as_method(partial(wrapper, getattr(Tensor, name))) for name in names}
+    return undo_all(*(set_attribute(DTensor, name, value) for name, value in changes.items()))
+
+
+def _as_method(function: Any) -> Any:
+    return lambda *args, **kwargs: function(*args, **kwargs)
 
 
 def is_view(tensor: Tensor) -> bool:

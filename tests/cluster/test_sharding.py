@@ -55,7 +55,8 @@ class Blocks(L.LightningModule):
         self.log("val", F.cross_entropy(self(batch[0]), batch[1]))
 
     def on_validation_epoch_end(self):
-        self.log("sample", self(torch.ones(1, 6, device=self.device)).sum())
+        sample = self(torch.ones(1, 6, device=self.device)).sum()
+        self.log("sample", sample + torch.linalg.vector_norm(self.blocks[0].up.weight))
 
     def on_before_optimizer_step(self, optimizer):
         params = list(self.parameters())
@@ -110,6 +111,17 @@ class Teaches(Blocks):
         return super().training_step(batch) * self.teacher(torch.ones(16, device=self.device)).sigmoid().mean()
 
 
+class Measures(Blocks):
+    """It penalises its weights, and scales its gradients by their norm."""
+
+    def training_step(self, batch):
+        return super().training_step(batch) + 0.1 * sum(each.square().sum() for each in self.parameters())
+
+    def on_before_optimizer_step(self, optimizer):
+        norm = L.pytorch.utilities.grad_norm(self, 2)["grad_2.0_norm_total"]
+        self.head.weight.grad.mul_(norm.item() * torch.linalg.vector_norm(self.blocks[0].up.weight).item())
+
+
 class Alternates(Blocks):
     def __init__(self):
         super().__init__()
@@ -145,6 +157,7 @@ CASES = {
     "pieces": (Tight, {}, {"micro_batch": "auto", "recompute": True}, 1e-5),
     "pieces under ddp": (Tight, {}, {"micro_batch": "auto", "strategy": "ddp"}, 1e-5),
     "written weights": (Teaches, {}, {}, 1e-5),
+    "measured weights": (Measures, {}, {}, 1e-5),
     "two optimizers": (Alternates, {}, {}, 1e-5),
 }
 ON_FOUR = ["32", "16-mixed", "16-master"]
