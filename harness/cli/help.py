@@ -43,6 +43,7 @@ _FIT: list[Group] = [
             "trainer.max_epochs N": "By default 5. Or pass --trainer.max_steps.",
             "trainer.devices N": "By default 1.",
             "compile true": "Compile the step with torch.compile.",
+            "micro_batch auto": "If memory runs out. See also recompute.",
         },
     ),
     (

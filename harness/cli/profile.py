@@ -36,5 +36,7 @@ def main(command: str, arguments: Sequence[str]) -> int:
     print("\nWhat would help most")
     for rank, change in enumerate(profile["advice"], 1):
         print_wrapped(change["text"], f"  {rank}. ")
+    print()
+    print_wrapped(profile["memory"]["advice"])
     print(f"\nReport: {folder / PAGE}\nTrace:  {folder / TRACE}, which opens at ui.perfetto.dev")
     return 0

@@ -68,6 +68,9 @@ def closing_rows(summary: dict[str, Any], folder: Path, predictions: Path | None
     data = Path(summary["data"]["source"] or "its own data").name
     device = environment["device"] + (f" ×{environment['devices']}" if environment["devices"] > 1 else "")
     speedups = [name.replace("_", " ") for name in ("cuda_graph", "compile", "channels_last") if environment[name]]
+    speedups += ["sharded"] * environment.get("sharded", False)
+    speedups += [f"micro-batches of {summary['micro_batch']:,}"] if summary.get("micro_batch") else []
+    speedups += [f"{len(summary['recompute'])} recomputed block(s)"] if summary.get("recompute") else []
     named = f" ({summary['name']})" if summary["name"] else ""
     yield summary["status"].capitalize(), f"{summary['command']} of {Path(summary['model']).name} on {data}{named}"
     yield "Ran in", ", ".join([f"{summary['precision']} on {device}", *summary["optimizers"], *speedups])

@@ -9,9 +9,18 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torchmetrics import Metric
 
 from harness.errors import require
-from harness.internals.distributed import abandon_step, acting_as_wholes, before_sharding, is_view, local, whole
+from harness.internals.distributed import (
+    abandon_step,
+    acting_as_wholes,
+    before_sharding,
+    is_sharded,
+    is_view,
+    local,
+    whole,
+)
 from harness.internals.patching import override, wrap
 from harness.internals.pytorch import copy_each, gradient_hooks, parameters_by_name
 from harness.models.blocks import repeated_blocks
@@ -61,7 +70,12 @@ class Shards:
             dist.broadcast(shared, 0)
             tensor.data = shared.to(tensor.device)
         # FSDP takes no scalars. It settles a unit's dtypes once, from the weights that are being trained.
-        self._unsharded = [param for param in module.parameters() if not param.ndim or not param.is_floating_point()]
+        metrics = {param for part in module.modules() if isinstance(part, Metric) for param in part.parameters()}
+        self._unsharded = [
+            param
+            for param in module.parameters()
+            if not param.ndim or not param.is_floating_point() or param in metrics
+        ]
         frozen = [param for param in module.parameters() if param.is_floating_point() and not param.requires_grad]
         for param in frozen:
             param.requires_grad_()
@@ -88,7 +102,9 @@ class Shards:
         self._held, self._unchecked = False, [each for pair in self.of.items() if pair[0].ndim for each in pair]
         self._caller: nn.Module | None = None
         inner = {part for block in blocks for part in block.modules() if part is not block}
-        for part in set(module.modules()) - inner:
+        for part in (
+            each for each in module.modules() if each not in inner and any(map(is_sharded, each.parameters()))
+        ):
             self._undo.enter_context(part.register_forward_pre_hook(self._before_call, prepend=True))
             self._undo.enter_context(part.register_forward_hook(self._after_call, always_call=True))
         self._undo.enter_context(acting_as_wholes())

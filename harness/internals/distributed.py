@@ -13,7 +13,6 @@ from harness.internals.pytorch import TorchDispatchMode
 
 _REDUCTIONS = ("all", "any", "max", "mean", "min", "norm", "std", "sum", "var")
 _READINGS = ("item", "__bool__", "__float__", "__int__")
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_state_dict_pre_hooks", "_load_state_dict_pre_hooks")
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -129,7 +128,7 @@ def before_sharding(module: nn.Module) -> Undo:
             for name in vars(part).keys() - names:
                 if "fsdp" in name or name.startswith("__composable_api"):
                     del vars(part)[name]
-            for hooks in map(vars(part).__getitem__, _HOOKS):
+            for hooks in (each for name, each in vars(part).items() if "hooks" in name and isinstance(each, dict)):
                 for key in [key for key, hook in hooks.items() if is_fsdps(hook)]:
                     del hooks[key]
                     part._forward_pre_hooks_with_kwargs.pop(key, None)

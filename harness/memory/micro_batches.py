@@ -53,7 +53,7 @@ class MicroBatches(Scoped):
         self._channel = HostChannel() if trainer.world_size > 1 else None
         self._twins: list[tuple[Metric, Metric]] | None = None
         for hook in ("training_step", "validation_step", "test_step", "predict_step"):
-            self.undo.callback(wrap(trainer.strategy, hook, partial(self._step, hook)))
+            self.undo.callback(wrap(trainer.strategy, hook, partial(self.run, hook)))
         if stage != "fit":
             return
         if self.searches:
@@ -76,7 +76,8 @@ class MicroBatches(Scoped):
         if self.searches and trainer.state.fn == "fit" and saved.get("devices") == trainer.world_size:
             self.size, self._found_for_training = saved["size"], True
 
-    def _step(self, hook: str, step: Callable[..., Any], batch: Any, *rest: Any) -> Any:
+    def run(self, hook: str, step: Callable[..., Any], batch: Any, *rest: Any) -> Any:
+        """`step(batch, *rest)`, in pieces. `hook` names the module's method that it runs."""
         trainer, training = self._trainer, hook == "training_step"
         if not (samples := count_samples(batch)):
             problem = f"{_option()} cannot split the batch {outline(batch)}: its parts need one row for each sample."

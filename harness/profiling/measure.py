@@ -8,7 +8,8 @@ import torch
 
 from harness.config.options import Options, last
 from harness.data.interface import data_info
-from harness.errors import require
+from harness.errors import naming_flags, require
+from harness.memory.advice import lasting_bytes, remedies
 from harness.notices import notice, silenced
 from harness.profiling.advice import advise
 from harness.profiling.layers import EagerSteps
@@ -69,4 +70,7 @@ def _eagerly(options: Options) -> dict[str, Any]:
         holders += [{"name": name, "mib": mib, "layers": []} for name, mib in extras.items() if mib > 0]
     holders.sort(key=lambda holder: -holder["mib"])
     peak = sum(holder["mib"] for holder in holders)
-    return eager.figures | {"memory": {"peak_mib": peak, "holders": holders, "over_time": eager.held_over_time}}
+    with naming_flags():
+        tries = remedies(run.trainer, crowded=sum(lasting_bytes(run.trainer)) / 2**20 > peak / 2)
+    memory = {"peak_mib": peak, "holders": holders, "over_time": eager.held_over_time}
+    return eager.figures | {"memory": memory | {"advice": f"To need less memory, try {', or '.join(tries)}."}}

@@ -112,7 +112,7 @@ def write_profile(path: Path, profile: Profile) -> None:
             Section("", [("", table[name]) for name in ("step", "kinds", "waits")]),
             *(Section(name, [("", table[name])], folded=True) for name in ("Every layer", "The costliest kernels")),
             Section("Memory", plots=[_memory_plot(profile)]),
-            Section("", [("", table["peak"])]),
+            Section("", [("", table["peak"])], text=[profile["memory"]["advice"]]),
             Section("How this was measured", text=[_METHOD]),
         ]
     verdict = Verdict(headline, [change["text"] for change in profile["advice"]])

@@ -65,14 +65,17 @@ class Bench(StepTimer):
         hook = next((name for name in ("predict_step", "validation_step") if is_overridden(name, module)), None)
         require(hook, "Timing inference needs a predict_step or a validation_step.")
 
+        method, pieces = getattr(module, str(hook)), getattr(module.trainer, "micro_batches", None)
+        index = (0,)[: (method.__code__.co_argcount - 1 or 2) - 1]
+        module.log = lambda *args, **kwargs: None  # type: ignore[method-assign]
+
+        def step(batch: Any, *index: int) -> None:
+            with self.precision.forward_context():
+                module(batch[0]) if isinstance(module, Classifier) else method(batch, *index)
+
+        @torch.no_grad()
         def infer(batch: Any) -> dict[str, Any]:
-            with torch.no_grad(), self.precision.forward_context():
-                if isinstance(module, Classifier):
-                    module(batch[0])
-                else:
-                    module.log = lambda *args, **kwargs: None  # type: ignore[method-assign]
-                    method = getattr(module, str(hook))
-                    method(*(batch, 0)[: method.__code__.co_argcount - 1 or 2])
+            pieces.run(hook, step, batch, *index) if pieces else step(batch, *index)
             return {}
 
         return infer

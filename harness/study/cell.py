@@ -30,7 +30,7 @@ from harness.study.plan import Cell, Plan, cell_key
 from harness.tracking.quiet import quieten
 from harness.tracking.record import machine
 
-_KEPT = ("batch_size", "loss_scale", "optimizers", "environment", "replay", "notices", "bottleneck")
+_KEPT = ("batch_size", "loss_scale", "optimizers", "micro_batch", "environment", "replay", "notices", "bottleneck")
 _BRIEF = {"min_steps": None, "min_epochs": None, "limit_test_batches": 1, "logger": False}
 
 

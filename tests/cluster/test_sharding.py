@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+from torchmetrics import MeanMetric
 
 import harness
 from harness.internals.distributed import local
@@ -37,7 +38,7 @@ class Blocks(L.LightningModule):
         super().__init__()
         self.stem, self.blocks, self.head = nn.Linear(3, 16), nn.ModuleList([Block(), Block()]), nn.Linear(16, 3)
         self.temperature = nn.Parameter(torch.tensor(1.0))
-        self.listed, self.shares = list(self.parameters()), []
+        self.listed, self.shares, self.mean = list(self.parameters()), [], MeanMetric()
 
     def forward(self, x):
         x = self.stem(x.view(-1, 2, 3))
@@ -180,7 +181,7 @@ def train_sharded(names, device, ranks, rank):
         assert {type(each) for each in module.parameters()} == {nn.Parameter} and type(module.blocks[0]) is Block
     module.trainer.validate(module, verbose=False)
     module.trainer = None
-    copy.deepcopy(module)
+    torch.save(module, f"module.{rank}.pt")  # nothing of FSDP's, which does not pickle, is left on it
 
 
 def check(names, device, ranks):
