@@ -102,7 +102,7 @@ class Answers:
 
 
 def _class_metrics(scores: Tensor, choices: Tensor, labels: Tensor) -> dict[str, Tensor]:
-    found, present, count = {}, labels.unique(), 1 + int(max(labels.max(), choices.max(), 1))
+    found, present, count = {}, labels.unique(), 1 + max(int(labels.max()), int(choices.max()), 1)
     if count <= _MOST_AVERAGED_CLASSES:
         found["balanced_acc"] = classification.multiclass_recall(choices, labels, count, None)[present].mean()
         found["f1"] = classification.multiclass_f1_score(choices, labels, count, "macro")

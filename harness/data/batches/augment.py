@@ -91,7 +91,7 @@ class BatchMaker:
         self._gathered: dict[int, Tensor] = {}
 
     def __call__(self, pixels: Tensor, plan: Tensor, first: int, count: int) -> tuple[Tensor, Tensor]:
-        made = self.has_kernel and attempt(pixels.device, self.with_kernel, pixels, plan, first, count)
+        made = attempt(pixels.device, self.with_kernel, pixels, plan, first, count) if self.has_kernel else None
         images, labels = made or self.with_torch(pixels, plan, first, count)
         if self.targets is None:
             return images, labels

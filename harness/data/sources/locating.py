@@ -67,7 +67,8 @@ def find_images(sheet: Sheet, columns: list[str], folder: str | None) -> tuple[s
     else:
         beside = sorted(each for each in home.iterdir() if not each.name.startswith(".") and os.path.isdir(each))  # noqa: PTH112
         locators = [Locator(each) for each in (home, *beside)]
-    step, scores = max(1, len(sheet.rows) // _SAMPLE), {}
+    step = max(1, len(sheet.rows) // _SAMPLE)
+    scores: dict[tuple[str, frozenset[str]], tuple[tuple[int, ...], Locator]] = {}
     for column in columns:
         cells = set(sheet.columns[column][::step])
         for locator in locators:

@@ -1,6 +1,7 @@
 """A table of images and their labels, groups and splits. Obvious columns are found, and announced."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -102,7 +103,7 @@ def _sole(names: list[str]) -> list[str]:
     return names or [""]
 
 
-def _shown(names: str | list[str]) -> str:
+def _shown(names: Sequence[str]) -> str:
     return f"'{names}'" if isinstance(names, str) else ", ".join(map(_shown, names[:5])) + ", ..." * (len(names) > 5)
 
 
@@ -177,7 +178,7 @@ def _first_mentions(sheet: Sheet, column: str, paths: list[str], labels: np.ndar
             problem = (
                 f"gives '{sheet.columns[column][index]}' another label or split than row {sheet.rows[first]} does."
             )
-            raise sheet.fault(index, f"{problem} Keep one row for each image, with all of its labels.")
+            raise sheet.fault(int(index), f"{problem} Keep one row for each image, with all of its labels.")
     if len(repeats):
         row, first = sheet.rows[repeats[0]], sheet.rows[earlier[repeats[0]]]
         notice(
