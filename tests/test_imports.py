@@ -11,7 +11,7 @@ from tests.helpers import ROOT
 ORDER = """
 user_code errors notices files progress ranks scoped checkpoint.migrations internals callbacks graphs
 optim precision models data modules numerics step memory report cluster checkpoint features tracking trainer
-pytorch_lightning_twin drop_in export config run profiling study diagnosis cli __main__
+pytorch_lightning_twin drop_in export config run profiling study crossval diagnosis cli __main__
 """
 # What a part knows nothing of, though it comes later in the order.
 STRANGERS = {"report": "torch lightning", "optim": "lightning", "graphs": "lightning"}

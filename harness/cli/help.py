@@ -103,7 +103,7 @@ HELP: dict[str, tuple[list[Group], str]] = {
     "export": ([("", _RUN | _EXPORT)], "An image model takes uint8 [N, 3, height, width], and gives float32."),
     "bench": ([("", SHARED_OPTIONS | OWN_OPTIONS["bench"])], _AS_FIT),
     "compare": ([("", SHARED_OPTIONS | OWN_OPTIONS["compare"])], _AS_FIT),
-    "crossval": ([("", _MODEL | _CROSSVAL)], _AS_FIT),
+    "crossval": ([("", _MODEL | _PRECISION | _CROSSVAL)], _AS_FIT),
     "profile": ([("", _MODEL | _PRECISION | _PROFILE)], _AS_FIT),
     "diagnose": ([("", _MODEL | _DIAGNOSE)], _AS_FIT),
 }

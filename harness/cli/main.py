@@ -27,6 +27,7 @@ COMMANDS = {
     "test": ("train", "Evaluate a checkpoint on the test set."),
     "predict": ("predict", "Save the predictions of a run or an exported model."),
     "export": ("export", "Save a trained model for deployment, and say in which precision to ship it."),
+    "crossval": ("crossval", "Train and score a model on each fold of a folder or a table."),
     "bench": ("study", "Measure a step's speed, memory and energy in each precision."),
     "compare": ("study", "Train repeatedly in each precision, and say which to use."),
     "profile": ("profile", "Show where a step's time goes, and what to change."),

@@ -288,7 +288,7 @@ def documented_commands():
     return [
         line
         for line in dict.fromkeys(lines)
-        if not re.search("--resume|--ckpt_path|--exported|^report|--help|my_|^COMMAND", line)
+        if not re.search("--resume|--ckpt_path|--exported|^report|--help|my_|cv/|^COMMAND", line)
     ]
 
 
