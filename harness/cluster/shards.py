@@ -55,68 +55,66 @@ class Shards:
     """
 
     def __init__(self, module: nn.Module, mesh: Any, device: torch.device, half: Any, kept: set[Tensor]) -> None:
-        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-
-        self.module, self._undo = module, ExitStack()
-        self._places = [
-            (table, name, param)
-            for table in map(parameters_by_name, module.modules())
-            for name, param in table.items()
-            if param is not None
-        ]
-        self._undo.callback(before_sharding(module))
+        self.module, self._undo, self._held = module, ExitStack(), False
+        self._caller: nn.Module | None = None
+        tables = map(parameters_by_name, module.modules())
+        self._places = [(table, name, each) for table in tables for name, each in table.items() if each is not None]
+        # FSDP takes no scalars, and a metric runs when it likes.
+        self._unsharded = {param for param in module.parameters() if not param.ndim or not param.is_floating_point()}
+        self._unsharded |= {each for part in module.modules() if isinstance(part, Metric) for each in part.parameters()}
         for tensor in (*module.parameters(), *module.buffers()):  # as DDP does, and one at a time on the device
             shared = tensor.detach().to(device).contiguous()
             dist.broadcast(shared, 0)
             tensor.data = shared.to(tensor.device)
-        # FSDP takes no scalars. It settles a unit's dtypes once, from the weights that are being trained.
-        metrics = {param for part in module.modules() if isinstance(part, Metric) for param in part.parameters()}
-        self._unsharded = [
-            param
-            for param in module.parameters()
-            if not param.ndim or not param.is_floating_point() or param in metrics
-        ]
-        frozen = [param for param in module.parameters() if param.is_floating_point() and not param.requires_grad]
+        # FSDP settles a unit's dtypes when it first runs, from the weights that are being trained.
+        frozen = [param for param in module.parameters() if param not in self._unsharded and not param.requires_grad]
         for param in frozen:
-            param.requires_grad_()
-        blocks, taken = _blocks(module), list[Tensor]()
-        for block in blocks:
-            wide = _staying_wide(block, kept) if half else None
-            taken += wide or ()
-            dtype = None if wide is None else half
-            policy = MixedPrecisionPolicy(dtype, torch.float32 if dtype else None, cast_forward_inputs=False)
-            self._undo.callback(wrap(block, "forward", partial(_run_block, block, dtype and device.type)))
-            fully_shard(block, mesh=mesh, mp_policy=policy, ignored_params={*self._unsharded, *(wide or ())})
-        root = _Root(module, taken)
-        self._root: Any = fully_shard(root, mesh=mesh, reshard_after_forward=False, ignored_params={*self._unsharded})
+            param.requires_grad = True
+        self._undo.callback(before_sharding(module))
+        self._root = self._shard(blocks := _blocks(module), mesh, half, kept)
         module.to(device)
         self.of = {param: table[name] for table, name, param in self._places}
-        for param, shard in self.of.items():
-            vars(shard).update(vars(param))  # such as a mark that spares it from weight decay
         self._root(bool)
         gathered = {self.of[param]: table[name] for table, name, param in self._places}
         self._outside_blocks = [_Gathered(*pair) for pair in gathered.items() if pair[0] is not pair[1]]
         self._root.reshard()
         for param in frozen:
             self.of[param].requires_grad = param.requires_grad = False
-        self._held, self._unchecked = False, [each for pair in self.of.items() if pair[0].ndim for each in pair]
-        self._caller: nn.Module | None = None
+        for param, shard in self.of.items():
+            vars(shard).update(vars(param))  # such as a mark that spares it from weight decay
+        self._unchecked = [each for pair in self.of.items() if pair[0] is not pair[1] for each in pair]
         inner = {part for block in blocks for part in block.modules() if part is not block}
-        for part in (
-            each for each in module.modules() if each not in inner and any(map(is_sharded, each.parameters()))
-        ):
-            self._undo.enter_context(part.register_forward_pre_hook(self._before_call, prepend=True))
-            self._undo.enter_context(part.register_forward_hook(self._after_call, always_call=True))
+        for part in module.modules():
+            if part not in inner and any(map(is_sharded, part.parameters())):
+                self._undo.enter_context(part.register_forward_pre_hook(self._before_call, prepend=True))
+                self._undo.enter_context(part.register_forward_hook(self._after_call, always_call=True))
         self._undo.enter_context(acting_as_wholes())
         self._undo.enter_context(wrap(module, "log", _log_whole))
 
+    def _shard(self, blocks: list[nn.Module], mesh: Any, half: Any, kept: set[Tensor]) -> Any:
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+        def make_unit(unit: nn.Module, ignored: set[Any], **options: Any) -> nn.Module:
+            wholes = [param for param in unit.parameters() if param not in ignored and not is_sharded(param)]
+            fully_shard(unit, mesh=mesh, ignored_params=ignored, **options)
+            for param in wholes:  # they are on the device now. Code that still holds one may read only its shape.
+                param.grad, param.data = None, torch.full((), torch.nan, dtype=param.dtype).expand(param.shape)
+            return unit
+
+        taken: list[Tensor] = []
+        for block in blocks:
+            wide = _staying_wide(block, kept) if half else None
+            taken += wide or ()
+            dtype = None if wide is None else half
+            self._undo.callback(wrap(block, "forward", partial(_run_block, block, dtype and mesh.device_type)))
+            policy = MixedPrecisionPolicy(dtype, dtype and torch.float32, cast_forward_inputs=False)
+            make_unit(block, {*self._unsharded, *(wide or ())}, mp_policy=policy)
+        return make_unit(_Root(self.module, taken), self._unsharded, reshard_after_forward=False)
+
     def adopt(self, optimizers: Iterable[torch.optim.Optimizer]) -> None:
-        """A module may have listed its parameters before they were sharded. The whole ones are then let go of."""
+        """A module may have listed its parameters before they were sharded."""
         for group in (group for optimizer in optimizers for group in optimizer.param_groups):
             group["params"][:] = [self.of.get(param, param) for param in group["params"]]
-        for param, shard in self.of.items():
-            if shard is not param:
-                param.data, param.grad = param.new_full((), torch.nan).expand(param.shape), None  # nothing may use it
 
     def run(self, step: Callable[[], Any], backward_follows: bool) -> Any:
         """With the weights that are in no block gathered, for code that reads them without calling their layer."""
@@ -152,7 +150,7 @@ class Shards:
         with override(self, "_held", True):
             run(self._root(lambda: loss))
         if dist.get_world_size() > 1:
-            gradients = [param.grad for param in self._unsharded if param.grad is not None]
+            gradients = [param.grad for param in self.of if param in self._unsharded and param.grad is not None]
             _together(gradients, lambda flat: dist.all_reduce(flat.div_(dist.get_world_size())))
             _together(self.module.buffers(), partial(dist.broadcast, src=0))
 

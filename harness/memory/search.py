@@ -5,7 +5,7 @@ import traceback
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import Any
 
 import psutil
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from harness.errors import require
 from harness.internals.distributed import Alone, local
-from harness.internals.patching import set_attribute
+from harness.internals.patching import Undo, set_attribute, undo_all
 from harness.internals.trainer import PooledLogs
 from harness.memory.advice import is_out_of_memory, lasting_bytes
 from harness.memory.pieces import cut
@@ -34,9 +34,11 @@ def largest_size(trainer: Trainer, hook: str, batch: Any, samples: int, rest: tu
     lazy = any(map(nn.parameter.is_lazy, module.parameters()))
     require(not lazy, "A micro-batch size cannot be found for lazy layers. Run the module once first, or give a size.")
 
+    restore = _snapshot(module)
+
     def is_too_large(size: int) -> bool:
         pieces = (map_tensors(Tensor.clone, cut(batch, samples, slice(size))) for _ in range(1 + (size < samples)))
-        with _unchanged(module), PooledLogs(trainer, []):
+        with undo_all(restore), PooledLogs(trainer, []):
             spare = _rehearse(trainer, hook, pieces, rest)
         ran.extend([size] * (spare is not None))
         return spare is None or spare < 0
@@ -101,21 +103,21 @@ class _WithinHostMemory(Alone):
         return result
 
 
-@contextmanager
-def _unchanged(module: nn.Module) -> Iterator[None]:
-    """Puts back the attributes of every layer, what their lists and dictionaries held, and their tensors' values."""
+def _snapshot(module: nn.Module) -> Undo:
+    """Of the attributes of every layer, what their lists and dictionaries hold, and their tensors' values."""
     holders: list[Any] = [vars(part) for part in module.modules()]
     holders += [value for each in holders for value in each.values() if isinstance(value, list | dict | set | deque)]
     contents = [dict(each) if isinstance(each, dict) else copy.copy(each) for each in holders]
     held = (value for each in holders for value in (each.values() if isinstance(each, dict) else each))
     tensors = {local(each) for each in held if isinstance(each, Tensor) and each.layout == torch.strided}
     values = {each: each.detach().to("cpu", copy=True) for each in tensors if 0 not in each.stride()}
-    try:
-        yield
-    finally:
+
+    def restore() -> None:
         for holder, content in zip(holders, contents, strict=True):
             holder.clear()
             holder.extend(content) if isinstance(holder, list | deque) else holder.update(content)
         for tensor, value in values.items():
             with torch.inference_mode(tensor.is_inference()):
                 tensor.data.copy_(value)
+
+    return restore
