@@ -76,7 +76,7 @@ def train(network: str, size: int, options: dict[str, Any], limit_gib: float | N
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-    trainer.fit(module, DataLoader([batch] * turn.total, batch_size=None))
+    trainer.fit(module, DataLoader([batch] * turn.total, batch_size=None))  # type: ignore[arg-type]
     reserved = torch.cuda.max_memory_reserved() if on_gpu else lasting
     figures = {"size": size, "gib": reserved / _GIB, "activations": (reserved - lasting) / _GIB}
     figures["loss"] = float(trainer.callback_metrics["loss"])

@@ -1,6 +1,7 @@
 """Users' constructors, as the parser fills them and writes them down."""
 
 import argparse
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,9 +11,11 @@ import pytest
 import torch
 import yaml
 
+from harness import trainer
 from harness.config.options import from_arguments, from_mapping
 from harness.config.parser import Config
 from harness.config.yaml_text import dump_yaml
+from tests.helpers import RUN, TINY, build, run
 from tests.subjects import Regression
 
 
@@ -110,3 +113,17 @@ def test_text_stays_as_it_was_typed(text):
         config = Config("fit", from_arguments([*model, *words], "fit"))
         given = config.instantiate_arguments()["model"]
         assert (config.settings.name, given["optimizer"], given["lr"], given["batch_size"]) == (text, text, 0.001, 10)
+
+
+def test_a_trainers_option_has_its_flag_key_help_and_resume_rule_from_its_declaration(capsys):
+    with pytest.raises(SystemExit):
+        Config("fit", [("help", "true")])
+    shown = "".join(capsys.readouterr().out.split())
+    for name in trainer.OPTIONS:
+        (described,) = re.findall(rf"(?m)^ +{name}: (.+)", trainer.Trainer.__doc__)
+        assert f"--{name}" in shown and "".join(described.split()) in shown
+    trained = run(f"fit {TINY} --ema 0.5 --tf32 false --trainer.max_steps 1")
+    assert trained.trainer.ema == yaml.safe_load((RUN / "config.yaml").read_text())["ema"] == 0.5
+    assert build(f"fit --resume {RUN}").trainer.ema == 0.5
+    evaluating = build(f"validate --resume {RUN}").config.trainer_options
+    assert (evaluating["ema"], evaluating["tf32"]) == (None, False)
