@@ -3,9 +3,10 @@
 import itertools
 import json
 import random
-from collections import deque
+from array import array
+from collections import Counter, deque
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,8 @@ from torch import Tensor
 from torch.utils import data
 
 from harness.cluster.redealing import RedealtSampler
+from harness.internals.patching import override
+from harness.notices import notice
 
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 # Iterating over these changes nothing but their generator.
@@ -24,7 +27,12 @@ _STATELESS = (
     data.WeightedRandomSampler,
     RedealtSampler,
 )
+_REPEATING = (*_STATELESS, data.DistributedSampler)
 _DEPTH = 5
+NOT_RESTORED = (
+    "The training loader cannot be restored. It starts over for the rest of this epoch, so some samples repeat and as "
+    "many are skipped. Give it a map-style dataset and a seeded sampler, or state_dict and load_state_dict."
+)
 
 
 def random_state() -> dict[str, Any]:
@@ -52,6 +60,53 @@ def can_replay(loader: object) -> bool:
     return not restores_itself(loader)
 
 
+class _NotedBatches:
+    """A batch sampler that notes its indices, since a sampler of the user's may draw from what no checkpoint holds.
+
+    Attributes:
+        earlier: The indices of the batches that a resumed pass has already given.
+    """
+
+    def __init__(self, source: Any) -> None:
+        self.source, self.earlier = source, list[int]()
+        self._indices, self._ends = array("q"), [0]
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def __iter__(self) -> Iterator[Any]:
+        self._indices, self._ends = array("q"), [0]
+        return self._batches(iter(self.source))
+
+    def _batches(self, batches: Iterator[Any]) -> Iterator[Any]:
+        earlier, self.earlier = self.earlier, []
+        for batch in batches:
+            start = len(self._indices)
+            with suppress(TypeError):  # keys of another kind go unchecked
+                self._indices.extend(batch if isinstance(batch, list) else ())
+            if start < len(earlier) and self._indices[start:].tolist() != earlier[start : len(self._indices)]:
+                del self._indices[start:]
+                yield from self._batches(self._without(earlier[start:], itertools.chain([batch], batches)))
+                return
+            self._ends.append(len(self._indices))
+            yield batch
+
+    def _without(self, given: list[int], batches: Iterator[Any]) -> Iterator[Any]:
+        """The order has changed. What was given comes first again, to be passed over, and then the other samples."""
+        if type(self.source) is not data.BatchSampler:  # only it knows which samples may share a batch
+            notice(NOT_RESTORED)
+            return batches
+        others, left = [], Counter(given)
+        for index in map(int, itertools.chain.from_iterable(batches)):
+            left[index] -= 1
+            others += [index] * (left[index] < 0)
+        return iter(data.BatchSampler(given + others, self.source.batch_size, self.source.drop_last))
+
+    def given(self, batches: int) -> Tensor:
+        end = self._ends[min(batches, len(self._ends) - 1)]
+        return torch.from_numpy(np.array(self._indices[:end], np.int64))
+
+
 class ReplayableLoader:
     """Gives a loader's batches as they are, and notes all that decided the current pass over it.
 
@@ -64,6 +119,13 @@ class ReplayableLoader:
         self._as_built = self.own_state()
         self._pass: dict[str, Any] = {"number": 0, "given": 0}
         self._to_replay: dict[str, Any] | None = None
+        usual = type(loader.batch_sampler) is data.BatchSampler and type(loader.batch_sampler.sampler) in _REPEATING
+        plain = type(loader).__iter__ is data.DataLoader.__iter__ and loader.batch_sampler is not None
+        self._noted = _NotedBatches(loader.batch_sampler) if plain and not usual else None
+
+    def _begin(self) -> Iterator[Any]:
+        with override(self.loader, "batch_sampler", self._noted) if self._noted is not None else nullcontext():
+            return iter(self.loader)
 
     def __len__(self) -> int:
         return len(self.loader)
@@ -73,7 +135,7 @@ class ReplayableLoader:
             return self._replay(saved)
         self._pass = {"number": self._pass["number"] + 1, "given": 0}
         self._pass |= {"own": self.own_state(), "at_start": random_state()}
-        self._batches = iter(self.loader)
+        self._batches = self._begin()
         return self
 
     def __next__(self) -> Any:
@@ -89,10 +151,12 @@ class ReplayableLoader:
     def _replay(self, saved: dict[str, Any]) -> Iterator[Any]:
         self._pass, self._to_replay = dict(saved), None
         if saved["number"] > 1 and self.loader.persistent_workers:
-            iter(self.loader)  # starting them draws a number, which later passes do not
+            self._begin()  # starting them draws a number, which later passes do not
+        if (indices := self._pass.pop("indices", None)) is not None and self._noted is not None:
+            self._noted.earlier = indices.tolist()
         self.set_own_state(saved["own"])
         set_random_state(saved["at_start"])
-        self._batches = iter(self.loader)
+        self._batches = self._begin()
         set_random_state(saved.get("at_first_batch", saved["at_start"]))
         deque(itertools.islice(self._batches, saved["given"]), maxlen=0)
         return self
@@ -100,7 +164,8 @@ class ReplayableLoader:
     def state(self, unused: int) -> dict[str, Any]:
         """`unused` batches were fetched and not trained on."""
         given = max(0, self._pass["given"] - unused)
-        return {"length": len(self), "own": self.own_state(), "pass": self._pass | {"given": given}}
+        noted = {} if self._noted is None else {"indices": self._noted.given(given)}
+        return {"length": len(self), "own": self.own_state(), "pass": self._pass | {"given": given} | noted}
 
     def replay_next(self, state: dict[str, Any]) -> None:
         self._to_replay = state["pass"]

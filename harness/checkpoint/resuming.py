@@ -13,6 +13,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 
 from harness.checkpoint.loader_state import (
+    NOT_RESTORED,
     ReplayableLoader,
     can_replay,
     random_state,
@@ -159,11 +160,7 @@ class Resuming(Scoped):
             loader.replay_next(saved)
         unaided = [each for each in self._loaders if isinstance(each, ImageLoader) or restores_itself(each)]
         if len(restorable) + len(unaided) < len(self._loaders):
-            notice(
-                "The training loader cannot be restored. It starts over for the rest of this epoch, so some samples "
-                "repeat and as many are skipped. A DataLoader of a map-style dataset resumes exactly, and so does "
-                "any loader with state_dict and load_state_dict."
-            )
+            notice(NOT_RESTORED)
         yield
         self._restore(trainer, self._before_epoch)
 

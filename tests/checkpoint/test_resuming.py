@@ -11,7 +11,7 @@ import torch
 from lightning.pytorch.callbacks import EMAWeightAveraging, GradientAccumulationScheduler, ModelCheckpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler, WeightedRandomSampler
+from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset, Sampler, WeightedRandomSampler
 
 import harness
 from tests.helpers import flat, quiet_trainer
@@ -183,3 +183,34 @@ def on_two_ranks():
 
 def test_each_rank_goes_on_with_its_own_samples_and_numbers():
     assert status_of(on_two_ranks) == 0
+
+
+class Unseeded(Sampler):
+    def __len__(self):
+        return 24
+
+    def __iter__(self):
+        return iter(np.random.default_rng().permutation(24))
+
+
+class UnseededBatches(BatchSampler): ...
+
+
+@pytest.mark.parametrize(("batching", "workers"), [(BatchSampler, 0), (BatchSampler, 1), (UnseededBatches, 0)])
+def test_an_order_that_cannot_be_drawn_again_still_makes_a_whole_epoch_or_is_named(batching, workers):
+    class Notes(Module):
+        def training_step(self, batch):
+            seen[self.global_step] = batch[:, 0].int().tolist()
+            return super().training_step(batch / 24)
+
+        def train_dataloader(self):
+            rows, batches = torch.arange(24.0)[:, None].expand(24, 2), batching(Unseeded(), 4, drop_last=False)
+            return DataLoader(rows, batch_sampler=batches, num_workers=workers, persistent_workers=bool(workers))
+
+    seen = {}
+    for start in (None, 8, 10):  # the last from what the resumed run saved
+        module = fit(harness.Trainer, Notes, start, {"every_n_train_steps": 2}, max_epochs=2)
+        said = [each for each in module.trainer.summary["notices"] if "cannot be restored" in each]
+        if batching is BatchSampler:
+            assert sorted(index for step in range(6, 12) for index in seen[step]) == list(range(24))
+        assert bool(said) == (batching is UnseededBatches and start is not None)
