@@ -56,6 +56,7 @@ class Split:
         names: What a table calls the images.
         size: Of the images that the model gets.
         numbers: What `images` calls each image of the set.
+        units: For each of `rows`, a number that the images of one picture or group share.
     """
 
     labels: Tensor
@@ -65,6 +66,7 @@ class Split:
     numbers: np.ndarray
     paths: list[str] = field(default_factory=list)
     names: list[str] = field(default_factory=list)
+    units: np.ndarray | None = None
 
     @classmethod
     def whole(cls, pixels: Tensor, labels: Tensor) -> "Split":

@@ -1,8 +1,10 @@
 """The LightningModule behind the built-in networks and users' plain `nn.Module` classifiers."""
 
 import math
+from dataclasses import replace
 from typing import Any, Literal, get_args
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
@@ -11,6 +13,7 @@ from torchmetrics.classification import MulticlassAccuracy
 
 from harness.callbacks import cadence
 from harness.checkpoint.migrations import spared_from_decay
+from harness.data.interface import data_info
 from harness.data.samples import Task
 from harness.errors import either, require, unknown
 from harness.models.catalogue import find_network
@@ -257,9 +260,8 @@ class Classifier(ManualModule):
     def _conclude(self, stage: str) -> None:
         """Ranking metrics need every sample at once. Ranks took the samples in turn."""
         own, self._batches = [torch.cat(column).cpu() for column in zip(*self._batches, strict=True)], []
-        if self.trainer.sanity_checking or not (
-            by_rank := [each for each in gather(own, self.trainer.world_size) if each]
-        ):
+        by_rank = [] if self.trainer.sanity_checking else list(filter(None, gather(own, self.trainer.world_size)))
+        if not by_rank:
             return
         order = torch.cat([torch.arange(len(each[0])) for each in by_rank]).argsort(stable=True)
         columns, found = [torch.cat(column)[order] for column in zip(*by_rank, strict=True)], {}
@@ -270,6 +272,9 @@ class Classifier(ManualModule):
             answers = objective.answers_to_rows(self.task, columns[0], columns[1], self.target_scale)
             found = {"loss": answers.losses.mean(dtype=float)}
             found |= {"acc": (answers.labels == answers.choices).mean()} if self.task == "single_label" else {}
+        split = data_info(getattr(self.trainer, "datamodule", None)).split(stage)
+        if split and split.units is not None:
+            answers = replace(answers, units=np.resize(split.units, len(answers.labels)))
         self.answers[stage] = answers
         for name, value in (found | answers.metrics()).items():
             self.log(f"{stage}/{name}", torch.tensor(value, dtype=torch.float32, device=self.device), sync_dist=True)

@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from scipy.special import stdtrit
 from torch import Tensor
 from torchmetrics import functional
 from torchmetrics.functional import classification
 
 MOST_SCORED_CLASSES = 1000  # beyond it, every sample's probabilities are not kept
 _MOST_AVERAGED_CLASSES = 5000  # torchmetrics counts every pair of classes
-_STANDARD_ERRORS = 1.645  # one-sided, at 5%
+_CONFIDENCE = 0.95  # of a one-sided t-test
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Answers:
         labels: A class each, or a row of labels or numbers.
         choices: The model's, in the same form.
         scores: Probabilities or numbers. With very many classes it has no columns.
+        units: A number that the samples of one picture or group share.
     """
 
     task: str
@@ -30,6 +32,7 @@ class Answers:
     choices: np.ndarray
     losses: np.ndarray
     scores: np.ndarray
+    units: np.ndarray | None = None
 
     def metrics(self) -> dict[str, float]:
         """Beyond loss and accuracy. A class with no samples has no part in an average, as in scikit-learn."""
@@ -52,15 +55,24 @@ class Answers:
         if self.task == "regression":
             centred, spread = labels - labels.mean(axis=0), labels.std(axis=0)
             gains = (centred**2 - (labels - self.scores) ** 2) / np.where(spread > 0, spread**2, np.inf)
-            return _is_gain(gains.sum(axis=1))
+            return self._is_gain(gains.sum(axis=1))
         if (labels == self.choices).all() and (labels != labels[0]).any():
             return True
         if self.task == "multi_label":
-            return _is_gain(((labels - labels.mean(axis=0)) * (self.scores - self.scores.mean(axis=0))).sum(axis=1))
+            products = (labels - labels.mean(axis=0)) * (self.scores - self.scores.mean(axis=0))
+            return self._is_gain(products.sum(axis=1))
         counts, right = np.bincount(labels), (labels == self.choices).astype(float)
         by_chance = np.bincount(self.choices, minlength=len(counts))[labels] / len(labels)
         # In accuracy, or in balanced accuracy, where any answer that ignores the image scores alike.
-        return _is_gain(right - (labels == counts.argmax())) or _is_gain((right - by_chance) / counts[labels])
+        return any(map(self._is_gain, (right - (labels == counts.argmax()), (right - by_chance) / counts[labels])))
+
+    def _is_gain(self, gains: np.ndarray) -> bool:
+        """Copies and a patient's pictures are right or wrong together, so each unit is one draw."""
+        units = np.arange(len(gains)) if self.units is None else np.unique(self.units, return_inverse=True)[1]
+        if (count := units.max() + 1) < 2:
+            return False
+        error = np.linalg.norm(np.bincount(units, gains - gains.mean())) * np.sqrt(count / (count - 1))
+        return bool(gains.sum() > stdtrit(count - 1, _CONFIDENCE) * error)
 
     def worst(self, count: int) -> np.ndarray:
         """The mistakes with the highest loss."""
@@ -134,10 +146,6 @@ def _errors(numbers: Tensor, labels: Tensor) -> dict[str, Tensor]:
         spread[spread == 0] = 1  # in standard units, since torchmetrics takes tiny sums for zero
         found["r2"] = functional.r2_score((numbers - centre) / spread * 1e3, (labels - centre) / spread * 1e3)
     return found
-
-
-def _is_gain(gains: np.ndarray) -> bool:
-    return bool(gains.mean() > _STANDARD_ERRORS * gains.std() / np.sqrt(len(gains)))
 
 
 def _counted(samples: int, chosen: int, hits: int) -> dict[str, Any]:

@@ -132,6 +132,7 @@ def test_a_patient_is_in_one_split_without_being_named():
     data, groups = patients(lambda at: "")
     assert (len(groups["train"]), len(groups["val"]), len(groups["train"] | groups["val"])) == (15, 5, 20)
     assert np.bincount(data.dataset.splits["val"].labels).tolist() == [3, 12]
+    assert np.unique(data.dataset.splits["val"].units, return_counts=True)[1].tolist() == [3] * 5
 
 
 @pytest.mark.parametrize(

@@ -128,3 +128,14 @@ def test_only_a_gain_beyond_chance_beats_a_constant_answer():
             Answers(task, marks, scores, None, scores).beats_constant() for task in ("multi_label", "regression")
         ]
     assert np.mean(lucky, axis=0).max() <= 0.08
+
+
+def test_copies_are_no_further_evidence():
+    random, units, lucky = np.random.default_rng(0), np.repeat(np.arange(40), 6), []
+    for _ in range(200):
+        labels, choices = random.integers(0, 4, (2, 40))
+        lucky.append(Answers("single_label", labels[units], choices[units], None, None, units).beats_constant())
+        assert lucky[-1] == beats_constant(labels, choices)
+    assert 0 < sum(lucky) <= 16
+    numbers = random.random((9, 1))
+    assert not Answers("regression", numbers, numbers + 0.01, None, numbers + 0.01, np.zeros(9, int)).beats_constant()

@@ -69,7 +69,7 @@ class Collection:
         members["left_out"] = identities[division.left_out]
         if history:
             members["once"] = np.setdiff1d(trained_on(history.members), members["train"])
-        splits = {name: self._split(rows, size, images[name]) for name, rows in self.rows.items()}
+        splits = {name: self._split(rows, size, images[name], division.units) for name, rows in self.rows.items()}
         facts = (self._fingerprint(listed), division.held_out, len(self.skipped), members, files.task)
         return Dataset(files.classes, splits, *facts, division.left_out_table(), files.columns)
 
@@ -124,10 +124,10 @@ class Collection:
             digest.update(name.encode() + np.sort(marks[listed]).tobytes())
         return digest.hexdigest()[:16]
 
-    def _split(self, rows: np.ndarray, size: tuple[int, int], images: Images) -> Split:
+    def _split(self, rows: np.ndarray, size: tuple[int, int], images: Images, units: np.ndarray) -> Split:
         paths, names = ([each[row] for row in rows] if each else [] for each in (self.files.paths, self.files.names))
         labels = torch.from_numpy(self.files.labels[rows])
-        return Split(labels, torch.arange(len(rows)), size, images, rows, paths, names)
+        return Split(labels, torch.arange(len(rows)), size, images, rows, paths, names, units[rows])
 
 
 def usual_size(paths: list[str]) -> tuple[int, int]:
