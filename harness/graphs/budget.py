@@ -1,5 +1,6 @@
 """Keeping the graphs to the memory that eager work can spare, since a step that runs out cannot be taken again."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -7,8 +8,9 @@ import torch
 
 from harness.graphs.recorder import Recorder
 
-# The allocator's largest segment for small tensors.
-_SEGMENT = 24 * 2**20
+# The allocator takes this much at a time for tensors of up to 1 MiB, and for larger ones.
+_SMALL, _LARGE = 2 * 2**20, 20 * 2**20
+_FRAGMENTATION = 1.25
 # Work of unknown size gets the graphs' memory unless this many times as much is free anyway.
 _AMPLE = 4
 # Dropping the graphs again within this many steps doubles the wait before they are captured anew.
@@ -20,16 +22,45 @@ class Budget:
 
     Attributes:
         holders: Each drops some graphs.
-        for_update: What an optimizer needs while it steps.
+        for_update: What optimizers have yet to allocate, for their state or while they step.
+        is_short: Whether graphs have had to make way for an eager call.
     """
 
     def __init__(self, recorder: Recorder) -> None:
         self.recorder, self.holders, self.for_update = recorder, list[Callable[[], None]](), 0
-        self.may_capture = True
-        self._eager_step = self._eager_peak = self._pools = self._cached_from = 0  # bytes
-        self._steps = self._wait = self._resume_at = 0
-        self._activations: dict[object, int] = {}
-        self._ran_eagerly = True
+        self.may_capture, self.is_short, self._ran_eagerly, self._warmed_up = True, False, True, False
+        self._steps = self._wait = self._pools = 0
+        self._resume_at = 2  # the second step is the first to run beside gradients and the optimizers' state
+        self._eager_step = 0  # its peak, over what lasts
+        self._outside = math.inf  # all that a step allocates outside the traced calls
+        self._counted_from = recorder.ever_allocated()
+        self._activations: dict[object, list[int]] = {}  # each slot's first and largest
+
+    def begin_step(self) -> None:
+        self._steps += 1
+        self.may_capture = self._steps > self._resume_at
+
+    def end_step(self) -> None:
+        """Learns from it if it was eager."""
+        if not self._ran_eagerly or (self._steps > _SOON and not self._warmed_up and self.may_capture):
+            self._counted_from = -1
+            return
+        recorder, total = self.recorder, self.recorder.ever_allocated()
+        if self._steps > 1:
+            peak = min(recorder.peak(), recorder.reserved() - self._pools)
+            self._eager_step = max(self._eager_step, peak - recorder.allocated())
+            if self._warmed_up and self._counted_from >= 0:
+                self._outside = total - self._counted_from
+        self._counted_from, self._warmed_up = total, False
+
+    @contextmanager
+    def warming_up(self) -> Iterator[None]:
+        """Around eager work that a graph will take over."""
+        before, self._warmed_up = self.recorder.ever_allocated(), True
+        try:
+            yield
+        finally:
+            self._counted_from += (self.recorder.ever_allocated() - before) * (self._counted_from >= 0)
 
     @contextmanager
     def capturing(self, slot: object, whole_step: bool = False) -> Iterator[Callable[[], None]]:
@@ -39,58 +70,55 @@ class Budget:
         """
         recorder = self.recorder
         self.free_cache()
-        allocated, reserved = recorder.allocated(), recorder.reserved()
 
         def note_activations() -> None:
-            self._activations[slot] = max(self._activations.get(slot, 0), recorder.allocated() - allocated)
+            size = max(1, recorder.allocated() - allocated)
+            first, largest = self._activations.get(slot, (size, size))
+            self._activations[slot] = [first, max(largest, size)]
 
-        yield note_activations
-        self._pools += recorder.reserved() - reserved
-        kept = sum(self._activations.values())
-        # Someone may have reset the peak since the last eager step.
-        rest = (self._eager_peak if self._eager_peak >= kept else self._eager_step) - kept
-        if self._spare() < max(0 if whole_step else rest, self.for_update, min(_SEGMENT, self._eager_step)):
+        with recorder.sharing_scratch():
+            allocated, reserved = recorder.allocated(), recorder.reserved()
+            yield note_activations
+            self._pools += recorder.reserved() - reserved
+        if not self._has_spare(max(0 if whole_step else self._rest_of_step(), self.for_update)):
             raise torch.OutOfMemoryError("The graphs would leave no room for the rest of a step.")
 
-    def free_cache(self, again: bool = False) -> None:
-        """The blocks of eager steps would only sit beside the graphs' pools."""
-        if self._ran_eagerly or again:
-            recorder, self._ran_eagerly = self.recorder, False
-            reserved, peak = recorder.reserved(), recorder.peak() - recorder.allocated()
-            recorder.free_cache()
-            self._eager_step = max(self._eager_step, reserved - recorder.reserved())
-            self._eager_peak = self._eager_peak or min(peak, self._eager_step)
-            self._cached_from = recorder.reserved() - self._pools
+    def _rest_of_step(self) -> float:
+        sizes = self._activations.values()
+        rest = min(self._outside, self._eager_step - sum(first for first, _ in sizes))
+        return max(0, rest) * max(largest / first for first, largest in sizes)  # a loss grows with the batch too
 
-    def _spare(self) -> int:
-        """With what eager work has cached since the cache was last freed."""
-        return self.recorder.spare() + max(0, self.recorder.reserved() - self._pools - self._cached_from)
+    def _has_spare(self, size: float) -> bool:
+        wanted = _FRAGMENTATION * size + (_LARGE if size > _SMALL else _SMALL)
+        if self.recorder.spare() < wanted:
+            self.recorder.free_cache()
+            return self.recorder.spare() >= wanted
+        return True
+
+    def free_cache(self) -> None:
+        """The blocks of eager steps would only sit beside the graphs' pools."""
+        if self._ran_eagerly:
+            self._ran_eagerly = False
+            self.recorder.free_cache()
 
     def before_eager_call(self) -> None:
         """Of a network whose memory the graphs may hold."""
         self._ran_eagerly = True
-        if self._pools:
-            self._drop_unless(1.25 * self._eager_step)
+        if self._pools and not self._has_spare(self._eager_step or self._pools):
+            self._wait = 2 * self._wait + 1 if self.is_short and self._steps < self._resume_at + _SOON else 0
+            self.is_short = True
+            self.drop(self._wait)
 
     def before_other_work(self) -> None:
         """Such as validation, or the hooks that end an epoch."""
         self._ran_eagerly = True
-        if self._pools:
-            self._drop_unless(_AMPLE * self._pools, again=False)
-
-    def _drop_unless(self, wanted: float, again: bool = True) -> None:
-        if self._spare() < wanted:
-            self._wait = 2 * self._wait + 1 if again and self._steps < self._resume_at + _SOON else 0
-            self._resume_at, self.may_capture = self._steps + self._wait, False
+        if self._pools and not self._has_spare(_AMPLE * self._pools):
             self.drop()
 
-    def drop(self) -> None:
+    def drop(self, for_steps: int = 0) -> None:
         for release in self.holders:
             release()
         self._activations.clear()
-        self._pools = 0
+        self._pools, self._resume_at, self.may_capture = 0, self._steps + for_steps, False
+        self.recorder.forget_scratch()
         self.recorder.free_cache()
-
-    def begin_step(self) -> None:
-        self._steps += 1
-        self.may_capture = self._steps > self._resume_at

@@ -24,6 +24,9 @@ Pattern = tuple[int, ...]
 class Lease:
     """Held by a call for as long as its backward pass may still need the activations."""
 
+    def __init__(self, captured: "Captured") -> None:
+        self.captured: Captured | None = captured
+
 
 class Slot:
     """Memory for one call at a time, which all of a network's graphs share."""
@@ -36,9 +39,14 @@ class Slot:
     def is_free(self) -> bool:
         return self._lease() is None
 
-    def lease(self) -> Lease:
-        self._lease = weakref.ref(lease := Lease())
+    def lease(self, captured: "Captured") -> Lease:
+        self._lease = weakref.ref(lease := Lease(captured))
         return lease
+
+    def evict(self) -> None:
+        """A call that is under way will have to run its forward pass again."""
+        if lease := self._lease():
+            lease.captured = None
 
 
 class Memory:
@@ -56,6 +64,8 @@ class Memory:
             slot.backward_pool = Pool()
 
     def release(self) -> None:
+        for slot in self.slots:
+            slot.evict()
         self.graphs.clear()
         self.slots.clear()
         self.homes.abandon()

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from harness.graphs.other_threads import others_waiting
-from harness.internals.autograd import borrowed, leave_pool, own_blas_scratch
+from harness.internals.autograd import borrowed, free_blas_scratch, leave_pool
 from harness.internals.patching import collection_paused, ignoring
 from harness.internals.pytorch import TorchDispatchMode
 
@@ -75,6 +75,28 @@ class Recorder:
 
     def __init__(self, device: torch.device, on_capture: Callable[[], None]) -> None:
         self.device, self._stream, self._on_capture = device, _capturing_stream(device), on_capture
+        self._scratch: Any = None
+
+    @contextmanager
+    def sharing_scratch(self) -> Iterator[None]:
+        """Has captures use a workspace for cuBLAS that all graphs share, instead of one that others may free."""
+        before = self.allocated()
+        free_blas_scratch()
+        if in_use := self.allocated() < before:
+            with torch.cuda.device(self.device), torch.cuda.stream(self._stream), collection_paused():
+                self._scratch = self._scratch or torch.cuda.MemPool()
+                with torch.cuda.use_mem_pool(self._scratch):
+                    torch.cuda.current_blas_handle()
+        try:
+            yield
+        finally:
+            free_blas_scratch()
+        if in_use:  # now, while there may still be a way back
+            torch.cuda.current_blas_handle()
+
+    def forget_scratch(self) -> None:
+        """Once no graph is left."""
+        self._scratch = None
 
     def capture(
         self, work: Callable[[], Result], pool: Pool, rewinder: Rewinder | None = None
@@ -82,7 +104,7 @@ class Recorder:
         """Runs `work`'s Python once. Nothing happens on the device until a replay, whether or not it succeeds."""
         self._on_capture()
         handle = pool.latest.pool() if pool.latest else torch.cuda.graph_pool_handle()
-        with others_waiting(), own_blas_scratch(self._stream):
+        with others_waiting():
             pool.latest, result = self._capture(work, handle, rewinder)
         return pool.latest.replay, result
 
@@ -143,6 +165,9 @@ class Recorder:
 
     def allocated(self) -> int:
         return self._bytes("allocated_bytes", "current")
+
+    def ever_allocated(self) -> int:
+        return self._bytes("allocated_bytes", "allocated")
 
     def peak(self) -> int:
         return self._bytes("allocated_bytes", "peak")

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from harness.graphs.captured import Captured, Lease, Memory, Pattern, Run
+from harness.graphs.captured import Lease, Memory, Pattern, Run
 from harness.graphs.delivery import (
     Gradients,
     any_given,
@@ -55,7 +55,6 @@ class Call:
         self.random_state = random_state(device)
         self._autocast = device.type, torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
         self.backups: dict[int, Tensor] = {}
-        self.captured: Captured | None = None
         self.lease: Lease | None = None
         self.run: Run | None = None
         self.query: Query | None = None
@@ -81,7 +80,7 @@ class Call:
         taps = [at for at in self._handed if self._is_tapped(node, at)]
         gradients: Gradients | None = [None] * len(self.inputs)
         if seeds:
-            gradients = None if taps or twice else self._replayed(seeds) if self.captured else self._rehearsed(seeds)
+            gradients = None if taps or twice else self._replayed(seeds) if self.lease else self._rehearsed(seeds)
             source.note_backward(tuple(seeds), twice, retain)
         if taps:
             source.give_up(NotReplayable("it hands out an activation whose gradient the module asks for"))
@@ -90,7 +89,7 @@ class Call:
         known = [gradients[at] for at in self.linked]
         self._settle_unlinked(gradients)
         if not retain:  # after a query, the parts that stock would not have touched can still be asked for
-            self.captured = self.lease = self.run = None
+            self.lease = self.run = None
             self.inputs, self._handed = (self.inputs, self._handed) if self.query else ((), {})
         return known
 
@@ -100,9 +99,8 @@ class Call:
         return bool(hooks or asked or getattr(handed(), "retains_grad", False))
 
     def _replayed(self, seeds: dict[int, Tensor]) -> Gradients | None:
-        captured, memory, settings = self.captured, self.source.memory, self.source.settings
-        assert captured is not None
-        if (backward := captured.backwards.get(tuple(seeds))) is None:
+        captured, memory, settings = self.lease and self.lease.captured, self.source.memory, self.source.settings
+        if not captured or (backward := captured.backwards.get(tuple(seeds))) is None:
             return None
         weights = list(map(self.inputs.__getitem__, backward.weights))
         direct = may_assign(weights, settings)
@@ -125,7 +123,7 @@ class Call:
         if end:
             end()
         if self.compiled or not captured.plan.apart:  # it has overwritten the activations
-            self.captured = self.lease = None
+            self.lease = None
         gradients: Gradients = [None] * len(self.inputs)
         for at, gradient in backward.others.items():
             gradients[at] = gradient.clone()
@@ -146,7 +144,8 @@ class Call:
             return None
         self.run = run if retain else None
         try:
-            gradients = as_own(self.inputs, run.gradients(seeds, retain), list(seeds.values()))
+            with self.source.settings.warming_up():
+                gradients = as_own(self.inputs, run.gradients(seeds, retain), list(seeds.values()))
         except torch.OutOfMemoryError as error:
             self.run = run = None
             self.source.give_up(error)
@@ -156,7 +155,7 @@ class Call:
     def _recomputed(self, node: Any, seeds: dict[int, Tensor], taps: list[int], twice: bool) -> Gradients:
         """From the state that the forward pass had."""
         settings, plainly = self.source.settings, bool(taps or twice)
-        self.captured = self.lease = self.run = None
+        self.lease = self.run = None
         if settings.budget:
             settings.budget.before_eager_call()
         later = random_state(settings.device)

@@ -101,7 +101,8 @@ class Segment:
     def _compute(self, sizes: Sizes, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         budget = self.settings.budget
         if (not self._settled and not self._settle()) or (sizes and self._must_rehearse(sizes)):
-            outputs = self._warm_up(sizes, inputs)
+            with self.settings.warming_up():
+                outputs = self._warm_up(sizes, inputs)
         elif budget and not budget.recorder.is_capturing() and (captured := self._captured(sizes, inputs)):
             outputs = self._replay(captured, sizes, inputs)
         else:
@@ -129,7 +130,7 @@ class Segment:
         self.replays += 1
         if call is None:
             return outputs
-        call.captured, call.lease, call.backups = captured, captured.slot.lease(), captured.backups
+        call.lease, call.backups = captured.slot.lease(captured), captured.backups
         return call.hand_out(outputs, captured.constant_outputs)
 
     def _run(self, sizes: Sizes, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -262,7 +263,7 @@ class Segment:
         if weights and patterns and not uncopied:
             settings.budget.free_cache()
             homes.provide(weights, settings.assign_gradients)
-            settings.budget.free_cache(again=True)
+            settings.budget.recorder.free_cache()
         regions = self._regions
         regions.starts = dict(self._random_starts.get(sizes, {}))
         regions.rewinder = rewinder = settings.budget.recorder.rewinder(regions.starts) if regions.starts else None

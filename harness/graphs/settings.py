@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -51,6 +52,9 @@ class Settings:
     before_warm_up: Callable[[], None] = lambda: None
     on_trouble: Callable[[str, BaseException], None] = lambda part, error: None
     compiled: dict[str, Callable[..., Any]] = field(default_factory=dict)
+
+    def warming_up(self) -> AbstractContextManager:
+        return self.budget.warming_up() if self.budget else nullcontext()
 
     def disown(self) -> None:
         """A loss that the module keeps leads here through autograd, where the garbage collector cannot follow."""

@@ -154,7 +154,9 @@ class TracedCall:
         if kind.hopeless or kind.misses < 2 or (budget and budget.recorder.is_capturing()):
             return False
         alone = sum(key[0] == training for key in self._kinds) == 1
-        if self.settings.eager or (training and (alone or (at_once and not kind.segments))):
+        if training and budget and budget.is_short:  # each eager call costs all the graphs
+            cautious, least_share = 0, 0
+        elif self.settings.eager or (training and (alone or (at_once and not kind.segments))):
             cautious = 0
         else:
             cautious = self._size // 8 if alone else min(12 if training else 100, self._size // 2)

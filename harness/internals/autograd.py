@@ -1,9 +1,9 @@
 """Private names that tell what torch is in the middle of, and that CUDA graphs need."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
-from functools import cache, partial
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -73,22 +73,9 @@ def around_backward(wrapper: Callable[..., Any]) -> Undo:
     return set_attribute(torch.autograd, "_engine_run_backward", relay)
 
 
-@contextmanager
-def own_blas_scratch(stream: torch.cuda.Stream) -> Iterator[None]:
-    """Has a capture use a workspace for cuBLAS that all graphs share, instead of one that others may free."""
+def free_blas_scratch() -> None:
+    """Each stream gets a new one when it next needs it."""
     torch._C._cuda_clearCublasWorkspaces()
-    with torch.cuda.stream(stream), torch.cuda.use_mem_pool(_scratch_pool(stream), stream.device):
-        torch.cuda.current_blas_handle()
-    try:
-        yield
-    finally:
-        torch._C._cuda_clearCublasWorkspaces()
-
-
-@cache
-def _scratch_pool(stream: torch.cuda.Stream) -> Any:
-    with torch.cuda.device(stream.device):
-        return torch.cuda.MemPool()
 
 
 def leave_pool(device: torch.device, pool: Any) -> None:

@@ -158,10 +158,14 @@ class UpdateRule:
         self._measured.discard(optimizer)
         self.gradients.raw = False
 
-    def scratch_bytes(self) -> int:
-        """What an optimizer that is stepped by its own code may allocate meanwhile."""
-        own = (stepper.parameters for stepper in self.steppers if stepper.route == "host")
-        return max((sum(param.nbytes for param in params if not is_lazy(param)) for params in own), default=0)
+    def scratch_bytes(self, first: bool) -> int:
+        """What a step may allocate: an optimizer's own code a copy of its weights, and the `first` one two moments."""
+        sizes = {
+            stepper: sum(param.nbytes for param in stepper.parameters if param.requires_grad and not is_lazy(param))
+            for stepper in self.steppers
+        }
+        state = sum(2 * size for stepper, size in sizes.items() if first and not stepper.optimizer.state)
+        return state + max((size for stepper, size in sizes.items() if stepper.route == "host"), default=0)
 
     def key(self) -> Hashable:
         """What a graph of an update freezes of the rule itself."""

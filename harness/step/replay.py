@@ -1,5 +1,6 @@
 """Chooses what is replayed or compiled in a call of the Trainer, and keeps an account of it."""
 
+import gc
 import math
 import traceback
 import weakref
@@ -79,6 +80,7 @@ class Replay:
     def _install(self, trainer: Trainer, module: LightningModule) -> None:
         precision, device, fitting = self.precision, trainer.strategy.root_device, trainer.state.fn == "fit"
         self._trainer, self._batches, self._shapes = trainer, 0, set[tuple]()
+        self._first_step = trainer.global_step
         compiling = self.compile and fitting and not precision.emulated
         if self.compile and fitting and not compiling:
             notice("Compilation is off: a CPU emulates half precision, and that cannot be compiled.")
@@ -91,6 +93,8 @@ class Replay:
         if not (available("replay", module=module) and (device.type != "cuda" or available("cuda graphs"))):
             require(not (self.cuda_graph or compiling), "These libraries cannot replay or compile. Drop that option.")
             return
+        if graphs:
+            self.undo.callback(graphs.forget_scratch)
         distributed = isinstance(trainer.strategy, DDPStrategy)
         self._settings = settings = Settings(
             device,
@@ -123,12 +127,15 @@ class Replay:
     def _step(self, step: Step, batch: Any) -> dict[str, Any]:
         if budget := self._settings.budget:
             budget.begin_step()
-            budget.for_update = budget.for_update if self._batches else self.precision.rule.scratch_bytes()
+            if (taken := self._trainer.global_step - self._first_step) <= len(self._trainer.optimizers):
+                budget.for_update = self.precision.rule.scratch_bytes(first=not taken)
         if self._batches < _PATIENCE and self._settings.device.type == "cuda":
             self._notice_changing_shapes(batch)
         output = self._whole(step, batch) if self._whole else None
         output = step(batch) if output is None else output
         self._autotuning.close()
+        if budget:
+            budget.end_step()
         self._batches += 1
         if self.cuda_graph and self._batches <= _PATIENCE and not self.account.replays_training():
             self._insist()
@@ -253,6 +260,7 @@ class Replay:
             if self.precision.copies:
                 self.precision.copies.of.clear()
             if budget:
+                gc.collect()  # a checkpoint's frames refer to each other
                 budget.drop()
         else:
             obstacle = explain(error)

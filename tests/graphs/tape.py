@@ -1,7 +1,7 @@
 """A CUDA graph's semantics on a CPU: a tape of operations on fixed memory, with all of the Python frozen."""
 
 import weakref
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -106,13 +106,16 @@ class TapeRecorder:
     def reserved(self):
         return len(self.tapes) * 2**20
 
-    allocated = peak = reserved
+    allocated = ever_allocated = peak = reserved
+    sharing_scratch = staticmethod(nullcontext)
 
     def spare(self):
         return self.limit - self.reserved()
 
     def free_cache(self):
         pass
+
+    forget_scratch = free_cache
 
     def is_capturing(self):
         return self.capturing

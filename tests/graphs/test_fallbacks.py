@@ -51,7 +51,7 @@ def test_a_capture_that_fails_midway_loses_no_step(graphs, monkeypatch, error, f
 
 
 @pytest.mark.parametrize("device", ["cpu"])
-@pytest.mark.parametrize(("limit", "replayed"), [(1, False), (6, True)])
+@pytest.mark.parametrize(("limit", "replayed"), [(1, False), (9, True)])
 def test_graphs_keep_to_the_memory_that_other_work_can_spare(graphs, monkeypatch, limit, replayed):
     class Watched(habits.Plain):
         def on_validation_start(self):
@@ -66,6 +66,17 @@ def test_graphs_keep_to_the_memory_that_other_work_can_spare(graphs, monkeypatch
     replay = ours.trainer.summary["replay"]
     assert bool(replay["training"]) == replayed
     assert [each["part"] for each in replay["held_back"]] == ([] if replayed else ["everything"])
+
+
+def test_a_call_whose_graphs_are_dropped_before_its_backward_pass_runs_again(graphs):
+    class Dropped(habits.CallsTwice):
+        def on_before_backward(self, loss):
+            if self.global_step == 8 and isinstance(self.trainer, harness.Trainer):
+                self.trainer.strategy.replay._settings.budget.drop()
+
+    ours = train(harness.Trainer, Dropped, graphs)
+    assert_alike(ours, train(L.Trainer, Dropped, graphs), 2e-5)
+    assert ours.trainer.summary["replay"]["training"] and not ours.trainer.summary["notices"]
 
 
 def test_insisting_on_graphs_stops_if_nothing_can_be_replayed(device):
