@@ -18,7 +18,7 @@ from harness.data.cache.pixels import CachedImages
 from harness.data.cache.reading import UnreadableImage, read_picture
 from harness.data.interface import DataRequest
 from harness.data.samples import Dataset, Images, Split
-from harness.data.sources.copies import same_pictures
+from harness.data.sources.copies import FORMAT, same_pictures
 from harness.data.sources.holdout import trained_on
 from harness.data.sources.listing import Files
 from harness.data.sources.splitting import Division, Rows, SplitOptions, is_runs_own
@@ -77,7 +77,7 @@ class Collection:
         """Each split's images, and a number for each file that its copies share."""
         scored = len(self.rows) > 1 or self.options.val_fraction or self.options.folds
         thumbnails = bytearray() if "train" in self.rows and scored else None
-        stem, decoded = self.budget.entry("pictures"), {}
+        stem, decoded = self.budget.entry(f"copies-v{FORMAT}"), {}
         with ExitStack() as held:
             with suppress(OSError):  # other ranks wait here, then find the work done
                 held.enter_context(FileLock(stem.with_suffix(".lock")))

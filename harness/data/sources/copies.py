@@ -23,6 +23,7 @@ from harness.data.cache.thumbnails import SIDE, THUMBNAIL
 from harness.errors import HarnessError
 from harness.files import replacing
 
+FORMAT = 1  # of the cached thumbnails and results. A change to either, or to the search, raises it.
 _COMPONENTS = 16
 _NEIGHBOURS = 12
 _CHUNK = 512
