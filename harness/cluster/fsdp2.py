@@ -21,6 +21,7 @@ from harness.internals.distributed import (
     whole,
 )
 from harness.internals.names import available
+from harness.notices import notice
 from harness.optim.casting import find_kept, map_tensors
 from harness.optim.one_pass import parameters_of
 
@@ -94,6 +95,10 @@ class FSDP2Strategy(ModelParallelStrategy):
         plain = {
             key: each if key in _HYPERPARAMETERS else map_tensors(gathered, each) for key, each in checkpoint.items()
         }
+        for name, value in list(plain.get(_HYPERPARAMETERS[0], {}).items()) if self.shards else ():
+            if isinstance(value, torch.nn.Module) and any(map(is_sharded, value.parameters())):
+                notice(f"The hyperparameter '{name}' is sharded, so it is not saved. Give it to load_from_checkpoint.")
+                del plain[_HYPERPARAMETERS[0]][name]
         Strategy.save_checkpoint(self, plain, filepath, storage_options)
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:

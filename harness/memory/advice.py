@@ -88,12 +88,13 @@ def remedies(trainer: Any, crowded: bool) -> list[str]:
     """
     module, fitting, pieces = trainer.lightning_module, trainer.state.fn == "fit", trainer.micro_batches
     lasting, size = lasting_bytes(trainer), pieces and pieces.size
+    training = fitting and not (trainer.validating or trainer.sanity_checking)
     splits = module.automatic_optimization or type(module).training_step is ManualModule.training_step or not fitting
     for_activations = {
         f"{setting('precision', 'bf16-mixed')} (or 16-mixed)": "16" not in str(trainer.precision),
         setting("micro_batch", "auto"): splits and not pieces,
         either("--micro_batch ", "micro_batch=") + str((size or 0) // 2): size and size > 1,
-        setting("recompute", True): fitting and not trainer.recompute and find_blocks(module),
+        setting("recompute", True): training and not trainer.recompute and find_blocks(module),
         f"a smaller {either('--batch_size', 'batch')}": not splits,
     }
     sharding = either("--trainer.strategy fsdp2", 'strategy="fsdp2"')

@@ -49,7 +49,7 @@ def build_trainer(
     """The user's callbacks, plugins and loggers come after the run's."""
     _refuse_impossible(given)
     name = given["strategy"] if isinstance(given["strategy"], str) else type(given["strategy"]).__name__
-    unworkable = f"The strategy {name} cannot work on the command line. Use auto or ddp."
+    unworkable = f"The strategy {name} cannot work on the command line. Use auto, ddp or fsdp2."
     require(takes_modes(given["strategy"]), unworkable)
     callbacks = [*callbacks, *as_list(given["callbacks"])]
     if given["enable_progress_bar"] is not False and not any(isinstance(each, ProgressBar) for each in callbacks):
