@@ -8,10 +8,12 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins import TorchSyncBatchNorm
 from lightning.pytorch.strategies import ModelParallelStrategy, Strategy
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch import Tensor
 
 from harness.cluster.shards import Shards
-from harness.errors import require
+from harness.errors import Diverged, require
+from harness.internals.connectors import agree_on_sigterm
 from harness.internals.distributed import (
     forget_mesh,
     is_sharded,
@@ -50,6 +52,8 @@ class FSDP2Strategy(ModelParallelStrategy):
         Strategy.setup(self, trainer)
         if self.shards:
             self.shards.adopt(self.optimizers)
+        if self.shards and self.world_size > 1 and trainer.state.fn == "fit":
+            self.shards.undo.callback(agree_on_sigterm(trainer))
 
     def model_to_device(self) -> None:
         module: Any = self.lightning_module
@@ -116,7 +120,8 @@ class FSDP2Strategy(ModelParallelStrategy):
             optimizer.load_state_dict(saved | {"state": state})
 
     def on_exception(self, exception: BaseException) -> None:
-        self._failed = self.world_size > 1  # the other ranks may be gone, and gathering would wait for them
+        # Unless all ranks have raised it, the others may be gone, and gathering would wait for them.
+        self._failed = self.world_size > 1 and not isinstance(exception, SIGTERMException | Diverged)
         if self.shards and "DTensor" in str(exception):
             exception.add_note(
                 "Under fsdp2 a block's weights are whole only while it is called, and an optimizer gets their shards "

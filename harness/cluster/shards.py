@@ -55,7 +55,7 @@ class Shards:
     """
 
     def __init__(self, module: nn.Module, mesh: Any, device: torch.device, half: Any, kept: set[Tensor]) -> None:
-        self.module, self._undo, self._held = module, ExitStack(), False
+        self.module, self.undo, self._held = module, ExitStack(), False
         self._caller: nn.Module | None = None
         tables = map(parameters_by_name, module.modules())
         self._places = [(table, name, each) for table in tables for name, each in table.items() if each is not None]
@@ -70,7 +70,7 @@ class Shards:
         frozen = [param for param in module.parameters() if param not in self._unsharded and not param.requires_grad]
         for param in frozen:
             param.requires_grad = True
-        self._undo.callback(before_sharding(module))
+        self.undo.callback(before_sharding(module))
         self._root = self._shard(blocks := _blocks(module), mesh, half, kept)
         module.to(device)
         self.of = {param: table[name] for table, name, param in self._places}
@@ -86,10 +86,10 @@ class Shards:
         inner = {part for block in blocks for part in block.modules() if part is not block}
         for part in module.modules():
             if part not in inner and any(map(is_sharded, part.parameters())):
-                self._undo.enter_context(part.register_forward_pre_hook(self._before_call, prepend=True))
-                self._undo.enter_context(part.register_forward_hook(self._after_call, always_call=True))
-        self._undo.enter_context(acting_as_wholes())
-        self._undo.enter_context(wrap(module, "log", _log_whole))
+                self.undo.enter_context(part.register_forward_pre_hook(self._before_call, prepend=True))
+                self.undo.enter_context(part.register_forward_hook(self._after_call, always_call=True))
+        self.undo.enter_context(acting_as_wholes())
+        self.undo.enter_context(wrap(module, "log", _log_whole))
 
     def _shard(self, blocks: list[nn.Module], mesh: Any, half: Any, kept: set[Tensor]) -> Any:
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -106,7 +106,7 @@ class Shards:
             wide = _staying_wide(block, kept) if half else None
             taken += wide or ()
             dtype = None if wide is None else half
-            self._undo.callback(wrap(block, "forward", partial(_run_block, block, dtype and mesh.device_type)))
+            self.undo.callback(wrap(block, "forward", partial(_run_block, block, dtype and mesh.device_type)))
             policy = MixedPrecisionPolicy(dtype, dtype and torch.float32, cast_forward_inputs=False)
             make_unit(block, {*self._unsharded, *(wide or ())}, mp_policy=policy)
         return make_unit(_Root(self.module, taken), self._unsharded, reshard_after_forward=False)
@@ -161,7 +161,7 @@ class Shards:
     def close(self, gather: bool) -> None:
         """If `gather`, which all ranks must agree on, the module is left as a plain one on the CPU."""
         self._root.reshard()
-        self._undo.close()
+        self.undo.close()
         for param, shard in self.of.items() if gather else ():
             shard.grad = None
             if shard is not param:

@@ -13,6 +13,7 @@ from harness import notices
 from harness.errors import Diverged
 from harness.internals.names import available, find
 from harness.internals.patching import Undo, mix_in, override, undo_all, wrap, wrap_in_thread
+from harness.ranks import HostChannel
 
 F = TypeVar("F")
 defaults_from_environment: Callable[[F], F] = find("lightning.pytorch.utilities.argparse._defaults_from_env_vars") or (
@@ -64,6 +65,24 @@ def leave_signals_alone(trainer: Trainer) -> Undo:
     return undo_all(
         override(trainer._signal_connector, "register_signal_handlers", lambda: None),
         override(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor", lambda: None),
+    )
+
+
+def agree_on_sigterm(trainer: Trainer) -> Undo:
+    """All ranks hear of a SIGTERM at one step's end. Lightning's handler sends a message in the middle of others."""
+    connector, loop, heard = trainer._signal_connector, trainer.fit_loop.epoch_loop, list[int]()
+    if "register_signal_handlers" in vars(connector):  # they are left alone
+        return undo_all()
+    channel = HostChannel()
+
+    def end_step(end: Callable[..., None], *arguments: Any) -> None:
+        connector.received_sigterm = bool(channel.maximum([len(heard)])[0])
+        end(*arguments)
+
+    return undo_all(
+        override(connector, "_sigterm_notifier_fn", lambda signum, frame: heard.append(signum)),
+        override(loop, "_broadcast_sigterm_tensor", lambda: None),
+        wrap(loop, "on_advance_end", end_step),
     )
 
 

@@ -116,7 +116,8 @@ TABLE: dict[str, tuple[str, str]] = {
         """
         strategy._data_parallel_size strategy._tensor_parallel_size trainer._accelerator_connector._layer_sync
         torch.distributed.tensor.DTensor._local_tensor torch.distributed._composable_state._module_state_mapping
-        torch.distributed.fsdp.FSDPModule._get_fsdp_state torch.Tensor._base
+        torch.distributed.fsdp.FSDPModule._get_fsdp_state trainer._signal_connector._sigterm_notifier_fn
+        torch.Tensor._base
         torch.distributed.fsdp._fully_shard._fsdp_state.FSDPState._root_post_backward_final_callback
         layer._forward_pre_hooks_with_kwargs
         """,

@@ -1,6 +1,8 @@
 """fsdp2 and micro-batches on several CPU ranks. One process at the whole batch is the reference."""
 
 import copy
+import os
+import signal
 from functools import partial
 
 import lightning as L
@@ -13,7 +15,7 @@ from torchmetrics import MeanMetric
 
 import harness
 from harness.internals.distributed import local
-from tests.helpers import fitted, flat, relative_error
+from tests.helpers import fitted, flat, quiet_trainer, relative_error
 from tests.run.processes import on_ranks
 
 BATCH = 16
@@ -179,9 +181,40 @@ def train_sharded(names, device, ranks, rank):
         torch.save(outcome(module), f"{name}.{rank}.pt")
         module.trainer.save_checkpoint(f"{name}.ckpt")
         assert {type(each) for each in module.parameters()} == {nn.Parameter} and type(module.blocks[0]) is Block
+    if ranks == 2:
+        end_together(ranks)
     module.trainer.validate(module, verbose=False)
     module.trainer = None
     torch.save(module, f"module.{rank}.pt")  # nothing of FSDP's, which does not pickle, is left on it
+
+
+class Stops(Blocks):
+    def __init__(self, extra):
+        super().__init__()
+        self.extra = extra
+        self.save_hyperparameters()
+
+    def on_train_batch_start(self, *_):
+        if self.global_step == 1 and self.global_rank == 1:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+
+class Diverges(Blocks):
+    def training_step(self, batch):
+        return super().training_step(batch) * (torch.nan if self.global_step and self.global_rank else 1)
+
+
+def end_together(ranks):
+    """Each cause arises on the second rank alone."""
+    saving = L.pytorch.callbacks.ModelCheckpoint(".", "stopped", save_on_exception=True)
+    options = {"devices": ranks, "strategy": "fsdp2", **LENGTH}
+    with pytest.raises(SystemExit):
+        quiet_trainer(harness.Trainer, callbacks=saving, enable_checkpointing=True, **options).fit(
+            Stops(nn.Linear(2, 2))
+        )
+    assert torch.load("stopped.ckpt", weights_only=True)["global_step"] == 2
+    with pytest.raises(harness.Diverged, match="in the loss"):
+        quiet_trainer(harness.Trainer, **options).fit(Diverges())
 
 
 def check(names, device, ranks):
