@@ -2,7 +2,7 @@
 
 python -m benchmarks.fitting
 
-It needs timm, and about 65 GiB of GPU memory.
+It needs timm, and about 70 GiB of GPU memory.
 """
 
 import argparse
@@ -21,16 +21,26 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader
 
 import harness
-from benchmarks.clock import machine, markdown
+from benchmarks.clock import clean_slate, machine, markdown
 from benchmarks.turns import Figures, Turn, contest
 from harness.tracking.quiet import quieten
 
 _GIB = 2**30
-SHARDED = {
-    "Lightning's FSDP, bf16-mixed": {"strategy": "fsdp"},
-    "Lightning's FSDP, 16-mixed": {"strategy": "fsdp", "precision": "16-mixed"},
-    "fsdp2, bf16-mixed": {"strategy": "fsdp2"},
-    "fsdp2, 16-master": {"strategy": "fsdp2", "precision": "16-master"},
+_OFF = ("use_distributed_sampler", "logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary")
+_QUIET = {"devices": 1, **dict.fromkeys(_OFF, False)}
+PARTS: dict[str, dict[str, dict[str, Any]]] = {
+    "memory": {
+        "stock Lightning": {},
+        "harness": {"cuda_graph": None},
+        "recompute": {"recompute": True},
+        'micro_batch="auto", in a quarter': {"micro_batch": "auto"},
+    },
+    "sharding": {
+        "Lightning's FSDP, bf16-mixed": {"strategy": "fsdp"},
+        "fsdp2, bf16-mixed": {"strategy": "fsdp2"},
+        "Lightning's FSDP, 16-mixed": {"strategy": "fsdp", "precision": "16-mixed"},
+        "fsdp2, 16-master": {"strategy": "fsdp2", "precision": "16-master"},
+    },
 }
 
 
@@ -47,45 +57,44 @@ class Classifier(L.LightningModule):
         return torch.optim.AdamW(self.parameters(), 1e-4)
 
 
-def train(network: str, size: int, options: dict[str, Any], limit_gib: float | None, turn: Turn) -> Figures:
-    quieten()
-    on_gpu, stock = torch.cuda.is_available(), options.get("strategy") == "fsdp" or not options
-    if on_gpu:
-        torch.cuda.set_per_process_memory_fraction(
-            limit_gib * _GIB / torch.cuda.mem_get_info()[1] if limit_gib else 1.0
-        )
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        os.environ["MASTER_PORT"] = str(free.getsockname()[1])
-    module, device = Classifier(network), "cuda" if on_gpu else "cpu"
-    batch = [torch.randn(size, *module.network.pretrained_cfg["input_size"], device=device)]
-    batch.append(torch.randint(10, (size,), device=device))
+def fit(network: str, size: int, options: dict[str, Any], steps: int, callbacks: list[L.Callback]) -> Figures:
+    """With no options, or with Lightning's FSDP, the Trainer is stock Lightning's."""
+    device, stock = "cuda" if torch.cuda.is_available() else "cpu", options.get("strategy") == "fsdp" or not options
+    with torch.device(device):
+        module = Classifier(network)
+        batch = [torch.randn(size, *module.network.pretrained_cfg["input_size"]), torch.randint(10, (size,))]
     lasting = 16 * sum(map(Tensor.numel, module.parameters())) + batch[0].nbytes
     if options.get("strategy") == "fsdp":
         options = options | {"strategy": FSDPStrategy(auto_wrap_policy={type(module.network.blocks[0])})}
-    turn.begin_warm_up(compiles=False)
     kind: Any = L.Trainer if stock else harness.Trainer
-    trainer = kind(
-        **{"precision": "bf16-mixed"} | options,
-        devices=1,
-        max_steps=turn.total,
-        callbacks=[turn],
-        use_distributed_sampler=False,
-        logger=False,
-        enable_checkpointing=False,
-        enable_progress_bar=False,
-        enable_model_summary=False,
-    )
-    trainer.fit(module, DataLoader([batch] * turn.total, batch_size=None))  # type: ignore[arg-type]
-    reserved = torch.cuda.max_memory_reserved() if on_gpu else lasting
-    figures = {"size": size, "gib": reserved / _GIB, "activations": (reserved - lasting) / _GIB}
-    figures["loss"] = float(trainer.callback_metrics["loss"])
+    trainer = kind(**_QUIET, **{"precision": "bf16-mixed"} | options, max_steps=steps, callbacks=callbacks)
+    trainer.fit(module, DataLoader([batch] * steps, batch_size=None))  # type: ignore[arg-type]
+    reserved = torch.cuda.max_memory_reserved() if device == "cuda" else lasting
+    figures = {"size": size, "piece": size, "gib": reserved / _GIB, "activations": (reserved - lasting) / _GIB}
+    figures |= {"loss": float(trainer.callback_metrics["loss"]), "graphs": False}
     if stock:
         return figures
     summary = trainer.summary
-    print({name: summary[name] for name in ("replay", "notices", "optimizers", "skipped_steps")}, flush=True)
+    if remarks := summary["replay"]["held_back"] + summary["notices"]:
+        print(options, remarks, flush=True)
     replayed = summary["replay"]["training"] and not summary["replay"]["held_back"]
     return figures | {"piece": summary["micro_batch"] or size, "graphs": bool(replayed)}
+
+
+def contend(network: str, size: int, options: dict[str, Any], turn: Turn) -> Figures:
+    """A run with micro-batches is held to a quarter of the memory that stock Lightning reserves."""
+    quieten()
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        os.environ["MASTER_PORT"] = str(free.getsockname()[1])
+    if torch.cuda.is_available():
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    if torch.cuda.is_available() and "micro_batch" in options:
+        quarter = fit(network, size, {}, 2, [])["gib"] * _GIB / 4
+        clean_slate()
+        torch.cuda.set_per_process_memory_fraction(quarter / torch.cuda.mem_get_info()[1])
+    turn.begin_warm_up(compiles=False)
+    return fit(network, size, options, turn.total, [turn])
 
 
 def main() -> None:
@@ -93,33 +102,23 @@ def main() -> None:
     parser.add_argument("--network", default="vit_base_patch16_224")
     parser.add_argument("--batch_size", type=int, default=256, help="The sharded runs take half of it.")
     parser.add_argument("--steps", type=int, default=5, help="In each of three timed windows.")
-    parser.add_argument("--parts", nargs="+", default=["sharding", "memory"], choices=["sharding", "memory"])
+    parser.add_argument("--parts", nargs="+", default=list(PARTS), choices=list(PARTS))
     given = parser.parse_args()
-    multiprocessing.forkserver.set_forkserver_preload(["benchmarks.fitting", "harness.trainer", "torch._dynamo"])
-
-    def job(options: dict[str, Any], size: int = given.batch_size, limit_gib: float | None = None) -> Any:
-        return partial(train, given.network, size, options, limit_gib), Turn(8, given.steps)
-
-    sharded = SHARDED if "sharding" in given.parts else {}
-    results = contest({"stock": job({})} | {name: job(each, given.batch_size // 2) for name, each in sharded.items()})
-    if "memory" in given.parts:
-        quarter, default = results["stock"]["gib"] / 4, {"cuda_graph": None}
-        results |= contest(
-            {
-                "harness": job(default),
-                "recompute": job({"recompute": True}),
-                'micro_batch="auto", in a quarter': job({"micro_batch": "auto"}, limit_gib=quarter),
-                "both, in a quarter": job({"micro_batch": "auto", "recompute": True}, limit_gib=quarter),
-            }
+    multiprocessing.forkserver.set_forkserver_preload(["timm", "harness.drop_in", "torch._dynamo"])
+    for part in given.parts:
+        job = partial(contend, given.network, given.batch_size // (2 if part == "sharding" else 1))
+        results = contest(
+            {name: (partial(job, options), Turn(10, given.steps)) for name, options in PARTS[part].items()}
         )
-    headers = ["", "Batch", "Piece", "Step (ms)", "Reserved (GiB)", "Activations (GiB)", "Graphs"]
-    rows = [
-        [name, *(f"{each.get(key, each['size']):.0f}" for key in ("size", "piece"))]
-        + [f"{each[key]:.1f}" for key in ("ms", "gib", "activations")]
-        + ["yes" if each.get("graphs") else "no"]
-        for name, each in results.items()
-    ]
-    print(f"{markdown(headers, rows)}\n\n{machine()}")
+        headers = ["", "Batch", "Piece", "Step (ms)", "Reserved (GiB)", "Activations (GiB)", "Graphs"]
+        rows = [
+            [name, str(each["size"]), str(each["piece"])]
+            + [f"{each[key]:.1f}" for key in ("ms", "gib", "activations")]
+            + ["yes" if each["graphs"] else "no"]
+            for name in PARTS[part]
+            if (each := results.get(name))
+        ]
+        print(f"{markdown(headers, rows)}\n\n{machine()}\n", flush=True)
 
 
 if __name__ == "__main__":

@@ -23,8 +23,8 @@ from harness.memory.pieces import cut
 from harness.optim.casting import map_tensors
 from harness.ranks import gather
 
-# What graphs take beside an eager step's memory, which also covers batches that need a little more than the first.
-_HEADROOM = 1.15
+# For fragmentation, and for batches that need a little more than the first.
+_HEADROOM = 1.1
 _LARGE_BYTES = 2**24
 
 

@@ -1,5 +1,6 @@
 """A batch that runs in pieces is one batch to everything else. Stock Lightning on whole batches is the reference."""
 
+import gc
 from collections import namedtuple
 from dataclasses import dataclass
 
@@ -157,6 +158,39 @@ def test_the_search_leaves_no_trace_and_its_size_is_kept_for_resuming(device):
     trainer = quiet_trainer(harness.Trainer, device, max_steps=6, micro_batch="auto")
     trainer.fit(held_to(8, Traces)(), ckpt_path="found.ckpt")
     assert trainer.summary["micro_batch"] == 3
+
+
+class Wide(habits.Plain):
+    """Each sample's activations take about 20 MiB. The last batch is short."""
+
+    def __init__(self):
+        super().__init__()
+        layers = [each for _ in range(8) for each in (nn.Linear(256, 256), nn.GELU())]
+        self.net = nn.Sequential(nn.Linear(8, 256), *layers, nn.Linear(256, 2))
+
+    def train_dataloader(self):
+        inputs = torch.randn(6 * 101 + 40, 1024, 8, generator=torch.Generator().manual_seed(0))
+        return DataLoader(TensorDataset(inputs, inputs[..., :2].tanh()), 101)
+
+    val_dataloader = train_dataloader
+
+
+@pytest.mark.gpu
+def test_a_gpu_with_a_quarter_of_the_memory_trains_to_the_same_weights():
+    options = {"max_epochs": 2, "limit_val_batches": 1}
+    stock = fitted(L.Trainer, Wide, "cuda", **options)
+    torch.cuda.empty_cache()
+    limit = torch.cuda.memory_reserved() + 500 * 2**20
+    torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.mem_get_info()[1])
+    try:
+        with pytest.raises(torch.OutOfMemoryError, match='micro_batch="auto"'):
+            fitted(harness.Trainer, Wide, "cuda", **options)
+        gc.collect()
+        ours = fitted(harness.Trainer, Wide, "cuda", micro_batch="auto", **options)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert relative_error(flat(ours.parameters()), flat(stock.parameters())) < 1e-5
+    assert 10 < ours.trainer.summary["micro_batch"] < 34 and ours.trainer.summary["replay"]["training"] == ["net"]
 
 
 class Flat(nn.Sequential):
