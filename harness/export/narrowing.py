@@ -114,5 +114,6 @@ def quantize(source: Path, target: Path, batches: Iterable[Tensor]) -> None:
         per_channel=True,
         weight_type=quantization.QuantType.QUInt8,  # products with signed weights saturate on processors without VNNI
         activation_type=quantization.QuantType.QUInt8,
-        extra_options={"OpTypesToExcludeOutputQuantization": ["Gemm", "MatMul"]},
+        # The mean of the batches' ranges: one odd image would otherwise coarsen the steps for all.
+        extra_options={"CalibMovingAverage": True, "OpTypesToExcludeOutputQuantization": ["Gemm", "MatMul"]},
     )

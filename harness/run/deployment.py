@@ -80,7 +80,7 @@ class Deployment:
                 batches.append(_as_input(batch[0] if isinstance(batch, tuple | list) else batch))
                 if sum(map(len, batches)) >= _CALIBRATION:
                     break
-            return batches
+            return list(torch.cat(batches)[:_CALIBRATION].split(_BATCH))
         split = self._images.split("train") or self._read([]).split("train")  # --data may name a validation set alone
         require(split, "fp16 and int8 are calibrated on training images. Give the run's own as --data.")
         assert split is not None
