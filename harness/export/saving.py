@@ -33,7 +33,7 @@ def export(subject: Subject, path: Path, precision: str, batches: Sequence[Tenso
     try:
         with quietly():
             exported = _write(subject, path, precision, batches, notes)
-            inputs = batches[0] if batches and precision != "32" else subject.inputs
+            inputs = batches[0][: len(subject.inputs)] if batches and precision != "32" else subject.inputs
             notes["largest_difference"] = _check(exported, subject, inputs, exact=precision == "32")
     except (OSError, HarnessError):
         raise

@@ -25,7 +25,7 @@ from harness.report.stats.intervals import Interval
 Batches = Iterable[tuple[Tensor, Tensor]]
 THROUGHPUT_BATCH = 32
 _METRICS = {"single_label": "accuracy", "multi_label": "mean average precision", "regression": "mean absolute error"}
-_TOLERANCE, _RESAMPLES, _TIMED_S, _LEAST_TIMED = 0.01, 200, 0.4, 5
+_TOLERANCE, _RESAMPLES, _ROUNDS, _ROUND_S = 0.01, 200, 5, 0.1
 
 
 @dataclass
@@ -74,7 +74,7 @@ def try_files(files: dict[Path, Loaded], batches: Batches, task: str | None, tol
     if task == "regression" and labels.shape[1] > 1:  # or the largest unit would hide the others
         deviations, name = labels.std(dim=0, correction=0), f"{name} in deviations"
         labels, *answers = (each / deviations.where(deviations > 0, 1) for each in (labels, *answers))
-    results = [_measure(path, loaded, sample) for path, loaded in files.items()]
+    results = _measure(files, sample)
     for result, own in zip(results, answers, strict=True):
         result.metric = _metric(task, own, labels)
     if tolerance is None:
@@ -163,18 +163,24 @@ def _change_range(task: str, answers: Tensor, baseline: Tensor, labels: Tensor) 
     return [max(-1, won - lost - margin), min(1, won - lost + margin)]
 
 
-def _measure(path: Path, loaded: Loaded, sample: Tensor) -> Result:
-    size = sum(each.stat().st_size for each in (path, path.with_name(f"{path.name}.data")) if each.exists())
-    one, many = (_seconds(loaded.run, sample[torch.arange(count) % len(sample)]) for count in (1, THROUGHPUT_BATCH))
-    figures = (size / 2**20, 1000 * one, THROUGHPUT_BATCH / many)
-    return Result(path.name, loaded.notes["precision"], loaded.runtime, *figures, loaded.notes.get("kept_fp32", []))
+def _measure(files: dict[Path, Loaded], sample: Tensor) -> list[Result]:
+    runs, results = [loaded.run for loaded in files.values()], []
+    times = (_seconds(runs, sample[torch.arange(count) % len(sample)]) for count in (1, THROUGHPUT_BATCH))
+    for (path, (_, notes, runtime)), one, many in zip(files.items(), *times, strict=True):
+        size = sum(each.stat().st_size for each in (path, path.with_name(f"{path.name}.data")) if each.exists())
+        figures = (size / 2**20, 1000 * one, THROUGHPUT_BATCH / many)
+        results.append(Result(path.name, notes["precision"], runtime, *figures, notes.get("kept_fp32", [])))
+    return results
 
 
-def _seconds(run: Callable[[Tensor], Any], inputs: Tensor) -> float:
-    """The median, after two calls to warm up."""
-    times: list[float] = []
-    while len(times) < 2 + _LEAST_TIMED or (sum(times[2:]) < _TIMED_S and len(times) < 200):
-        start = time.perf_counter()
-        run(inputs)
-        times.append(time.perf_counter() - start)
-    return statistics.median(times[2:])
+def _seconds(runs: list[Callable[[Tensor], Any]], inputs: Tensor) -> list[float]:
+    """Each one's median. They take turns, so that a busy moment falls on all, and the first turn warms up."""
+    times: list[list[float]] = [[] for _ in runs]
+    for turn in range(1 + _ROUNDS):
+        for run, own in zip(runs, times, strict=True):
+            start, spent = time.perf_counter(), 0.0
+            while not spent or spent < _ROUND_S:
+                run(inputs)
+                earlier, spent = spent, time.perf_counter() - start
+                own += [spent - earlier] * bool(turn)
+    return list(map(statistics.median, times))

@@ -5,4 +5,4 @@ from harness.export import trial
 
 @pytest.fixture(autouse=True)
 def briefly_timed(monkeypatch):
-    monkeypatch.setattr(trial, "_TIMED_S", 0)
+    monkeypatch.setattr(trial, "_ROUND_S", 0)

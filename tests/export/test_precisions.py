@@ -113,7 +113,7 @@ def test_verdicts(count, spoilt, use, words):
 
 
 def test_a_safe_file_that_gains_nothing_is_not_shipped(monkeypatch):
-    monkeypatch.setattr(trial, "_seconds", lambda run, inputs: 1.0)
+    monkeypatch.setattr(trial, "_seconds", lambda runs, inputs: [1.0, 1.0])
     labels = torch.arange(400) % 2
     verdict = judge(compared("single_label", labels, torch.eye(2)[labels], torch.eye(2)[labels], size=390))
     assert (verdict.use, verdict.safe) == ("32", ["int8"]) and "hardly smaller or faster" in verdict.headline
