@@ -56,6 +56,7 @@ class Memory:
         self.most_graphs, self.slots, self.homes = most_graphs, list[Slot](), Homes()
         self.graphs: dict[tuple, Captured] = {}
         self.adds = False
+        self.exceeded: str | None = None  # why some calls got no graph
 
     def start_adding(self) -> None:
         """Later graphs can add to the gradients that earlier calls have left."""

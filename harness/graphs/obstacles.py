@@ -1,7 +1,9 @@
 """Why something cannot be replayed, and the line of the user's code that is to blame."""
 
+import inspect
 import re
 import traceback
+from collections.abc import Callable
 
 from torch import fx
 
@@ -13,12 +15,16 @@ DRAWS = "it draws random numbers in Python"
 CHANGES = "Python values that it reads keep changing"
 SCATTERED = "the shapes of its inputs seldom recur"
 WATCHED = "it is called under checkpointing, saved-tensor hooks, vmap or another mode that watches each operation"
+OFTEN = "it is called more often in one step than it has graphs for"
+UNSEEN = "it calls no network that could be traced"
 REMEDIES = {
+    OFTEN: "Move the loop into a network's forward.",
+    UNSEEN: "Put its layers in a submodule, call that as net(x), and leave compiling to compile=True.",
     WAITS: "Use torch.where and masks there, or move that line to the step.",
     DRAWS: "Draw them on the device.",
     CHANGES: "Keep such a value in a buffer.",
     SCATTERED: "If their lengths differ, pad them to a multiple of 8 or 32.",
-    WATCHED: "Checkpointing inside the network's forward can be replayed.",
+    WATCHED: "Move that into the network's forward.",
 }
 _PLAIN_WORDS = {
     r"synchroniz|data.dependent|during CUDA graph capture|stream is capturing|Tensor\.item|tolist": WAITS,
@@ -37,6 +43,11 @@ class NotReplayable(Exception):
 def source_of(node: fx.Node) -> str | None:
     frames = re.findall(r'File "(.+?)", line (\d+), in .*\n\s*(.*)', node.stack_trace or "")
     return innermost_line(frames)
+
+
+def line_of(function: Callable) -> str | None:
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return code and f"{code.co_filename}:{code.co_firstlineno}"
 
 
 def explain(error: BaseException) -> NotReplayable:

@@ -11,7 +11,7 @@ from torch import Tensor, fx, nn
 from harness.graphs import reading
 from harness.graphs.captured import Captured, Memory, Pattern, Plan, Run, Slot, as_leaf, with_stand_ins
 from harness.graphs.delivery import StandIn
-from harness.graphs.obstacles import NotReplayable
+from harness.graphs.obstacles import OFTEN, SCATTERED, NotReplayable
 from harness.graphs.passes.blocks import compile_blocks
 from harness.graphs.passes.layout import reordered_inputs, use_channels_last
 from harness.graphs.passes.recomputation import Regions
@@ -230,8 +230,10 @@ class Segment:
             self._moves.update([-1, *(at for at, old, new in moved if old != new)])
             del captured
             self._drop_graphs()
-        full = (slot is None and len(memory.slots) >= MAX_SLOTS) or len(memory.graphs) >= memory.most_graphs
-        if full or not (budget and budget.may_capture):
+        if (slot is None and len(memory.slots) >= MAX_SLOTS) or len(memory.graphs) >= memory.most_graphs:
+            memory.exceeded = SCATTERED if slot else OFTEN
+            return None
+        if not (budget and budget.may_capture):
             return None
         if slot is None:
             memory.slots.append(slot := Slot())

@@ -1,6 +1,5 @@
 """Standing in for a call of a network: deciding when it is worth tracing, and when to leave it to its parts."""
 
-import inspect
 import math
 import threading
 import weakref
@@ -215,19 +214,17 @@ class TracedCall:
         self.settings.on_trouble(self.name, error)
 
     def unexplained(self) -> NotReplayable | None:
-        """Why training has called it often without a trace, if nothing else says so."""
-        if self.obstacle or self.segments or self._calls[True] + self._watched < 2 * _PATIENCE:
+        """Why training has called it often without a replay, if nothing else says so."""
+        if self.obstacle or self._calls[True] + self._watched < 2 * _PATIENCE:
             return None
-        return self._located(
-            NotReplayable(obstacles.WATCHED if self._watched > self._calls[True] else obstacles.SCATTERED)
-        )
+        untraced = obstacles.WATCHED if self._watched > self._calls[True] else obstacles.SCATTERED
+        reason = self._memory.exceeded if self.segments else untraced
+        return self._located(NotReplayable(reason)) if reason else None
 
     def _located(self, obstacle: NotReplayable) -> NotReplayable:
         """Where no line is to blame, it is that of the method itself."""
-        method = getattr(type(self.owner), self.attribute, None)
-        code = getattr(inspect.unwrap(method or self.owner.forward), "__code__", None)
-        source = obstacle.source or (code and f"{code.co_filename}:{code.co_firstlineno}")
-        return NotReplayable(obstacle.reason, source)
+        method = getattr(type(self.owner), self.attribute, None) or self.owner.forward
+        return NotReplayable(obstacle.reason, obstacle.source or obstacles.line_of(method))
 
     def release(self) -> None:
         """Frees the graphs' memory."""

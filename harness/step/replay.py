@@ -21,7 +21,7 @@ from harness.graphs import recorder
 from harness.graphs.budget import Budget
 from harness.graphs.keyed_work import KeyedWork
 from harness.graphs.networks import Networks, holds_compiled
-from harness.graphs.obstacles import explain
+from harness.graphs.obstacles import UNSEEN, explain, line_of
 from harness.graphs.settings import Settings
 from harness.graphs.shapes import SEVERAL, tensors_in
 from harness.internals.names import available
@@ -269,6 +269,8 @@ class Replay:
     def say_what_is_missing(self) -> None:
         if self._networks and self._settings.budget and not self._whole:
             self._networks.explain_the_rest()
+            if self._batches >= _PATIENCE // 4 and not any(map(self.account.report().get, ("training", "held_back"))):
+                self.account.hold_back("the step", UNSEEN, line_of(self._trainer.lightning_module.training_step))
         if self.compile and not self.precision.emulated and not self.account.used["compile"]:
             notice(f"Nothing was compiled: {self.account.first_obstacle()}.")
 

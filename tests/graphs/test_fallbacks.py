@@ -7,16 +7,18 @@ import lightning as L
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import harness
 from harness.errors import InputError
-from harness.graphs import recorder
+from harness.graphs import obstacles, recorder
 from harness.graphs.recorder import Recorder
+from harness.graphs.segment import MAX_SLOTS
 from tests.graphs import habits, two_ranks
 from tests.graphs.tape import TapeRecorder
 from tests.graphs.test_habits import assert_alike, train
-from tests.helpers import flat, quiet_trainer, relative_error
+from tests.helpers import fitted, flat, quiet_trainer, relative_error
 
 
 def test_the_summary_names_the_parts_and_the_line_that_held_one_back(graphs):
@@ -26,6 +28,46 @@ def test_the_summary_names_the_parts_and_the_line_that_held_one_back(graphs):
     assert held["part"] == "net" and "waits for the GPU" in held["reason"]
     assert held["source"].startswith(f"{habits.__file__}:") and "x[0, 0] > -1" in held["source"]
     assert len(summary["notices"]) == 1
+
+
+class Unrolls(habits.Plain):
+    def loss(self, batch):
+        return sum(super(Unrolls, self).loss(batch) for _ in range(MAX_SLOTS + 1))
+
+
+class CheckpointsInItsStep(habits.Plain):
+    def loss(self, batch):
+        return checkpoint(self.net, batch[0], use_reentrant=False).square().mean()
+
+
+class CallsForward(habits.Plain):
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Sequential(*(nn.Linear(8, 8) for _ in range(4)))
+
+    def loss(self, batch):
+        return self.net.forward(batch[0]).square().mean()
+
+
+class NeverRepeats(habits.Plain):
+    def loss(self, batch):
+        return super().loss([part.repeat(1 + self.global_step, 1) for part in batch])
+
+
+@pytest.mark.parametrize(
+    ("habit", "part", "reason", "steps"),
+    [
+        (Unrolls, "net", obstacles.OFTEN, 4),
+        (CheckpointsInItsStep, "net", obstacles.WATCHED, 26),
+        (CallsForward, "the step", obstacles.UNSEEN, 26),
+        (NeverRepeats, "net", obstacles.SCATTERED, 26),
+    ],
+)
+def test_what_is_not_replayed_has_a_reason_a_line_and_a_remedy(graphs, habit, part, reason, steps):
+    summary = fitted(harness.Trainer, habit, graphs, max_steps=steps, limit_val_batches=0).trainer.summary
+    (held,), (notice,) = summary["replay"]["held_back"], summary["notices"]
+    assert (held["part"], held["reason"]) == (part, reason) and held["source"].startswith(habits.__file__)
+    assert notice.endswith(obstacles.REMEDIES[reason])
 
 
 @pytest.mark.parametrize("error", [RuntimeError("planted"), torch.OutOfMemoryError("planted")])
