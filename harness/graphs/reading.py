@@ -7,12 +7,11 @@ import torch
 from torch import Tensor, fx, nn
 
 from harness.graphs.obstacles import DRAWS, WAITS, NotReplayable, source_of
-from harness.internals.dynamo import example, is_argument, usual_value
+from harness.internals.dynamo import RECURRENT, example, is_argument, usual_value
 
 # Autocast narrows every floating operand of these.
 PRODUCTS = {"addmm", "linear", "matmul", "multi_head_attention_forward"}
 CONVOLUTIONS = {f"conv{kind}{dimensions}d" for kind in ("", "_transpose") for dimensions in (1, 2, 3)}
-_RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _FROM_LISTS = {"tensor", "as_tensor", "new_tensor"}
 # They read a status from the device in order to raise, which the network may catch.
@@ -103,7 +102,7 @@ def check_replayable(module: fx.GraphModule, inputs: list[Any], device: torch.de
                 raise NotReplayable(WAITS, source_of(node))
             if any(word in name_of(node) for word in _RANDOM):
                 raise NotReplayable("it draws random numbers on the CPU", source_of(node))
-        if name_of(node) in _RECURRENT and device.type == "cuda" and node.args[5] and node.args[6] is True:
+        if node.target in RECURRENT and device.type == "cuda" and node.args[5] and node.args[6] is True:
             raise NotReplayable(
                 "cuDNN draws a recurrent layer's dropout where it cannot be drawn again", source_of(node)
             )

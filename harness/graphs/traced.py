@@ -116,8 +116,8 @@ class TracedCall:
         kind = self._kind((training, shapes))
         if sightings.vary and settings.budget:
             varied = self._kind((training, ranks))
-            # A capture costs about two eager calls.
-            affordable = min(self._memory.most_graphs, max(_FEW_SHAPES, settings.batches_left() / 3))
+            # A capture costs about two eager calls, and the trace has to be earned back too.
+            affordable = min(self._memory.most_graphs, max(_FEW_SHAPES, settings.batches_left() / 5))
             recur = sightings.recur(min(affordable, self.gate.most_shapes))
             if recur and self._worth_tracing(varied, _LEAST_SHARE, at_once=True):
                 with with_changing_sizes(tensors, sightings.varying_dimensions()):

@@ -14,7 +14,7 @@ import torch
 from torch import fx, nn
 
 from harness.internals.blind_spots import Assumptions
-from harness.internals.patching import collection_paused, ignoring, set_shared
+from harness.internals.patching import collection_paused, ignoring, set_shared, wrap_in_thread
 
 MISS = object()
 _NUMBERS = itertools.count()
@@ -30,6 +30,7 @@ _EXACT: dict[str, Any] = {
     "allow_rnn": True,
     "suppress_errors": False,
 }
+RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 _UNLIMITED: dict[str, Any] = {"recompile_limit": 1024, "accumulated_recompile_limit": 1024}
 
 
@@ -60,7 +61,8 @@ class Traces:
 
     def trace(self, args: tuple, kwargs: dict[str, Any], compiling: bool) -> Any:
         exact = torch._dynamo.config.patch(**_EXACT, **_UNLIMITED)
-        with exact, _dynamo_quiet(), collection_paused(), self._assumptions.gathering(compiling):
+        briefly = wrap_in_thread(torch._dynamo.utils, "run_node", _one_time_step)
+        with exact, briefly, _dynamo_quiet(), collection_paused(), self._assumptions.gathering(compiling):
             return self._compiled(*args, **kwargs)
 
     def changing_line(self) -> str | None:
@@ -76,6 +78,15 @@ class Traces:
     def forget(self) -> None:
         torch._dynamo.reset_code(self._call.__code__)
         self._assumptions = Assumptions()
+
+
+def _one_time_step(run: Callable[..., Any], tracer: Any, node: fx.Node, args: Any, *rest: Any) -> Any:
+    """To learn a recurrent layer's shapes Dynamo would unroll it, which is slow and holds for one length only."""
+    if node.target not in RECURRENT or len(args) != 9 or not isinstance(args[3], bool):  # the last is a packed one
+        return run(tracer, node, args, *rest)
+    time = int(args[8])
+    output, *states = run(tracer, node, (args[0].narrow(time, 0, 1), *args[1:]), *rest)
+    return output.transpose(0, time).repeat(args[0].shape[time], 1, 1).transpose(0, time), *states
 
 
 @contextmanager

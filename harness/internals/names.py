@@ -70,7 +70,7 @@ TABLE: dict[str, tuple[str, str]] = {
         torch._dynamo.config.skip_tensor_guards_with_matching_dict_tags torch._dynamo.config.specialize_float
         torch._dynamo.config.use_recursive_dict_tags_for_guards torch._dynamo.config.trace_numpy
         torch._dynamo.config.optimize_ddp torch._dynamo.config.suppress_errors torch._dynamo.config.recompile_limit
-        torch._dynamo.side_effects.SideEffects.should_allow_side_effects_in_hop
+        torch._dynamo.side_effects.SideEffects.should_allow_side_effects_in_hop torch._dynamo.utils.run_node
         torch._dynamo.config.allow_rnn torch._dynamo.maybe_mark_dynamic torch.ops.higher_order.tag_activation_checkpoint
         torch._dynamo.config.accumulated_recompile_limit torch._dynamo.source.GlobalSource
         torch._dynamo.output_graph.OutputGraph.install_global_by_id torch._dynamo.variables.VariableTracker.build

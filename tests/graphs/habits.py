@@ -374,6 +374,16 @@ class Recurs(Plain):
     network, sizes = Recurrent, (8, 8, 8, 5, 5, 8)
 
 
+class RecursForAnyLength(Plain):
+    network = Recurrent
+
+    def loss(self, batch):
+        return super().loss([batch[0].repeat(1, 1 + self.global_step % 5), batch[1]])
+
+    def change(self):
+        self.net.gru.weight_hh_l0.requires_grad_(False)
+
+
 class NormsWeights(Plain):
     def __init__(self):
         super().__init__()

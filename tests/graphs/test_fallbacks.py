@@ -187,6 +187,21 @@ def test_compiled_checkpoints_share_their_code_and_draw_their_dropout_again(grap
     assert len(regions) == 3  # a block, the sum after it, and the head with the loss
 
 
+def test_a_recurrent_layer_stays_whole_among_compiled_code(graphs, monkeypatch):
+    compile_, compiled = torch.compile, []
+
+    def noting(graph, inputs):
+        compiled.extend(node.target for node in graph.graph.nodes)
+        return graph
+
+    monkeypatch.setattr(
+        torch, "compile", lambda function, options=None, **rest: compile_(function, **{"backend": noting} | rest)
+    )
+    ours = train(harness.Trainer, habits.Recurs, graphs, compile=True)
+    assert_alike(ours, train(L.Trainer, habits.Recurs, graphs), 1e-4)
+    assert "mean" in compiled and not {torch.lstm, torch.gru} & set(compiled)
+
+
 @pytest.mark.parametrize("precision", ["32", pytest.param("16-master", marks=pytest.mark.gpu)])
 def test_two_processes_replay_and_match_one_at_twice_the_batch(device, precision):
     subprocess.run([sys.executable, "-m", "tests.graphs.two_ranks", device, precision], check=True, timeout=240)

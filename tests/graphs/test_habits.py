@@ -9,6 +9,7 @@ import torch
 
 import harness
 from harness.graphs.captured import Run
+from harness.graphs.segment import Segment
 from tests.graphs import blind_spots, habits
 from tests.helpers import fitted, flat, relative_error
 
@@ -43,6 +44,15 @@ def test_a_habit_gives_stock_lightnings_result(graphs, habit):
 )
 def test_a_blind_spot_costs_only_the_replay_that_it_must(graphs, habit, parts):
     assert train(harness.Trainer, habit, graphs).trainer.summary["replay"]["training"] == parts
+
+
+@pytest.mark.parametrize("habit", [habits.ManyShapes, habits.CheckpointsManyShapes, habits.RecursForAnyLength])
+def test_one_trace_serves_every_shape_that_recurs(graphs, habit, monkeypatch):
+    traces, build = [], Segment.__init__
+    monkeypatch.setattr(Segment, "__init__", lambda self, *given: traces.append(self) or build(self, *given))
+    monkeypatch.setattr(habit, "change", lambda self: None)
+    fitted(harness.Trainer, habit, graphs, max_epochs=3, limit_val_batches=0)
+    assert len(traces) == 1 and traces[0].replays > 20
 
 
 ON_WORKING_COPIES = """

@@ -1,5 +1,6 @@
 """Compiling a traced graph so that a block which it repeats is compiled once."""
 
+import operator
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +9,7 @@ from torch import fx, nn
 
 from harness.graphs.passes.recomputation import is_region
 from harness.graphs.reading import CONVOLUTIONS, PRODUCTS, name_of, placeholders, results, tensors_of
-from harness.internals.dynamo import compile_graph
+from harness.internals.dynamo import RECURRENT, compile_graph
 
 _LEAST_REPEATS = 4
 Compiled = dict[str, Callable[..., Any]]
@@ -27,9 +28,10 @@ def compile_blocks(module: fx.GraphModule, known: Compiled) -> Callable[..., Any
         return module.forward if checkpoints else compile_graph(module)
     cuts, regions = _cuts(graph), list[list[fx.Node]]([[]])
     for node in nodes:
-        regions += [[]] if node in checkpoints else []
+        alone = node in checkpoints or node.target in RECURRENT  # Inductor would unroll what cuDNN does at once
+        regions += [[]] if alone else []
         regions[-1].append(node)
-        regions += [[]] if node in cuts or node in checkpoints else []
+        regions += [[]] if alone or node in cuts else []
     steps = [
         _compile_checkpoint(module, each[0], known) if each[0] in checkpoints else _compile_region(each, known)
         for each in regions
@@ -81,5 +83,6 @@ def _compile_region(nodes: list[fx.Node], known: Compiled) -> Step:
     region = fx.GraphModule(nn.Module(), graph)
     key = f"{region.code}{[id(node.target) for node in nodes if callable(node.target)]}"
     if key not in known:
-        known[key] = region.forward if all(name_of(node) == "getitem" for node in nodes) else compile_graph(region)
+        plain = all(node.target in (operator.getitem, *RECURRENT) for node in nodes)
+        known[key] = region.forward if plain else compile_graph(region)
     return known[key], takes, gives
