@@ -104,6 +104,9 @@ def test_a_run_stopped_on_four_devices_goes_on_with_two_and_with_one():
     unbroken = torch.load("four.pt")
     assert noted(1, Notes(2), 12, ("four", 3)).batches == unbroken[3:]
     assert noted(1, Notes(2), 12, ("two", 8)).batches == unbroken[8:]
+    released = {key: value for key, value in torch.load("fourstep=6.ckpt").items() if key != "layout"}
+    torch.save(released, "releasedstep=6.ckpt")
+    assert noted(1, Notes(2), 12, ("released", 6)).batches == unbroken[6:]
     assert cli("fit --resume copy --trainer.devices 1 --trainer.strategy auto") == 0
     expected = run(f"{LINE} --batch_size 16")
     for folder, size in ((RUN, 8), (Path("copy"), 16)):
