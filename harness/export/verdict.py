@@ -89,7 +89,8 @@ def _remedy(trial: Trial, result: Result) -> str:
     mean, low, high = (each or 0.0 for each in result.change or ())
     room = abs(trial.sign * mean + trial.tolerance)
     ratio = (high - low) / 2 / room if room else math.inf
-    needed = trial.samples * (ratio**2 if result.changed else ratio)  # with no change, the margin falls as 1 / samples
+    # With no change, the margin falls as 1 / (samples + 2).
+    needed = (trial.samples + 2) * (ratio**2 if result.changed else ratio)
     if not needed < 1e7:
         return f"{result.precision} is too near the tolerance for more samples to settle it. Change --tolerance."
     about = float(f"{1.1 * max(needed, trial.samples):.2g}")

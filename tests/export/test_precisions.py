@@ -1,6 +1,7 @@
 """Narrow exports, and the verdict on them."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -110,6 +111,15 @@ def test_verdicts(count, spoilt, use, words):
     assert (found.results[1].changed, found.results[1].change.mean) == pytest.approx((spoilt / count, -spoilt / count))
     constant = torch.eye(2)[0 * labels]
     assert "constant answer" in judge(compared("single_label", labels, constant, constant)).headline
+
+
+def test_as_many_samples_as_it_asks_for_settle_the_question():
+    def verdict(count):
+        labels = torch.arange(count) % 2
+        return judge(compared("single_label", labels, torch.eye(2)[labels], torch.eye(2)[labels]))
+
+    asked = int(re.search(r"About (\d+) samples", verdict(6).reasons[-1])[1])
+    assert (verdict(asked).use, verdict(int(0.8 * asked)).use) == ("int8", None)
 
 
 def test_a_safe_file_that_gains_nothing_is_not_shipped(monkeypatch):
