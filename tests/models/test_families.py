@@ -9,9 +9,9 @@ import pytest
 from tests.helpers import RUN, cli, summary, write_images
 
 TORCHVISION = """
-alexnet:64 convnext_tiny densenet121 efficientnet_b0 efficientnet_v2_s googlenet inception_v3:299 maxvit_t:224
-mnasnet0_5 mobilenet_v2 mobilenet_v3_small regnet_x_400mf regnet_y_400mf resnet18 resnext50_32x4d shufflenet_v2_x0_5
-squeezenet1_1 swin_t swin_v2_t vgg11 vit_b_32 wide_resnet50_2
+alexnet:64 convnext_tiny densenet121:64 efficientnet_b0 efficientnet_v2_s:64 googlenet inception_v3:299
+maxvit_t:224 mnasnet0_5 mobilenet_v2 mobilenet_v3_small regnet_x_400mf regnet_y_400mf resnet18 resnext50_32x4d
+shufflenet_v2_x0_5 squeezenet1_1 swin_t swin_v2_t vgg11 vit_b_32 wide_resnet50_2
 """
 TIMM = """
 test_vit beit_base_patch16_224 coatnet_pico_rw_224:224 convmixer_768_32 convnextv2_atto cspresnet50
