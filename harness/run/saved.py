@@ -57,7 +57,7 @@ def _read(path: Path) -> tuple[list[Study], list[RunRecord]]:
     folder = path.parent if path.name in (SUMMARY, CONFIG) else path
     if is_run(folder):
         return [], [read_run(folder)]
-    if path.is_dir() and not (path / RESULTS).exists():
+    if path.is_dir() and (not (path / RESULTS).exists() or _command(path) == "crossval"):
         found = list(_saved_under(path, _DEEPEST))
         runs = [run for run in map(read_run, filter(is_run, found)) if run["summary"]["command"] == "fit"]
         studied = [each for each in found if not is_run(each) and _command(each) in ("bench", "compare")]

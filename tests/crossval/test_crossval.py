@@ -12,6 +12,7 @@ from PIL import Image
 from harness.crossval import results
 from harness.errors import Interrupted
 from harness.run.run import Run
+from harness.run.saved import gather
 from tests.helpers import SUBJECTS, cli, events, run, summary, weights
 from tests.modules.test_tasks import expected_metrics
 
@@ -104,6 +105,7 @@ def test_it_continues_where_it_stopped_and_pools_nothing_else(table, monkeypatch
     assert cli(line) == 2 and "The data has changed" in capsys.readouterr().err
     Path("set/labels.csv").write_text(text)
     assert cli(line) == 0 and Path("cv/fold_0/summary.json").stat().st_mtime_ns == first
+    assert [run["name"] for run in gather([Path("cv")])[1]] == ["fold 0", "fold 1"]
     assert cli(f"fit {TABLE} {TASKS['single_label']} --trainer.max_epochs 1 --data.folds 2 --data.fold 1") == 0
     torch.testing.assert_close(weights("cv/fold_1"), weights(), rtol=0, atol=0)
     assert run("fit --config cv/final.yaml --data.val_fraction 0").summary["data"]["samples"] == {"train": 36}
