@@ -51,9 +51,9 @@ class Row:
 
     @property
     def is_constant(self) -> bool:
-        """Whether most of its runs were no better than a constant answer."""
+        """Whether at least half of its runs were no better than a constant answer."""
         share = self.mean("beats_constant")
-        return share is not None and share < 0.5
+        return share is not None and share <= 0.5
 
     def values(self, figure: str) -> dict[int, float]:
         """By seed."""
