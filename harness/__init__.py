@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from harness.trainer import Trainer
 
 __all__ = ["Classifier", "Diverged", "FusedAdam", "ManualModule", "MasterWeights", "Trainer", "compare", "diagnose"]
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _HOMES = {
     "Classifier": "harness.modules.classifier",
