@@ -11,6 +11,7 @@ from typing import Any
 import psutil
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
 
@@ -88,7 +89,9 @@ def _still_to_come(trainer: Trainer) -> int:
     lasting = lasting_bytes(trainer)
     made = any(optimizer.state for optimizer in trainer.optimizers)
     graphs = trainer.strategy.replay.cuda_graph is not False  # type: ignore[attr-defined]
-    return (0 if made else lasting.optimizer) + lasting.average + graphs * lasting.gradients
+    # Graphs keep half copies of the weights or a piece's gradients, and under DDP a whole set beside its buckets.
+    for_graphs = lasting.gradients // (1 if isinstance(trainer.strategy, DDPStrategy) else 2)
+    return (0 if made else lasting.optimizer) + lasting.average + graphs * for_graphs
 
 
 class _WithinHostMemory(Alone):
