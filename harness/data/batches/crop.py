@@ -46,12 +46,13 @@ def crop_with_kernel(pixels: Tensor, table: Tensor, size: tuple[int, int]) -> Te
 
 
 def crop_with_torch(pixels: Tensor, table: Tensor, size: tuple[int, int]) -> Tensor:
-    channels = pixels.shape[3]
-    crops = pixels.new_empty(len(table), *size, channels)
-    for crop, (row, stride, top, left, height, width) in zip(crops, table.tolist(), strict=True):
-        lines = pixels[row].flatten()[top * stride * channels : (top + height) * stride * channels]
-        box = lines.view(1, height, stride, channels)[:, :, left : left + width].permute(0, 3, 1, 2)
+    channels, pixels = pixels.shape[3], pixels.contiguous()
+    first, pitch, crops = int(pixels.storage_offset()), pixels[0].numel(), []
+    for row, stride, top, left, height, width in table.tolist():
+        # One view, since indexing would take as long as scaling a small image.
+        start, line = first + row * pitch + (top * stride + left) * channels, stride * channels
+        box = pixels.as_strided((1, channels, height, width), (height * line, 1, line, channels), start)
         # Only a CPU can scale uint8, and it is several times quicker at that.
         scaled = interpolate(box if box.is_cpu else box.float(), size, mode="bilinear", antialias=True)
-        crop.copy_((scaled if box.is_cpu else scaled.round_())[0].permute(1, 2, 0))
-    return crops
+        crops.append(scaled if box.is_cpu else scaled.round_().to(pixels.dtype))
+    return torch.cat(crops).permute(0, 2, 3, 1).contiguous()

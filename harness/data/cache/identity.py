@@ -16,6 +16,7 @@ from harness.progress import waiting_bar
 
 _CHUNK = 256
 _READERS = 8
+_SMALL = 2**20
 _CHECK = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -86,8 +87,10 @@ def _read(paths: Sequence[str], rows: np.ndarray, identities: np.ndarray) -> Non
 def _identity(path: str) -> int:
     """0 if the file cannot be read, which decoding then reports."""
     with suppress(OSError):
-        if stat.S_ISREG(os.stat(path).st_mode):  # noqa: PTH116 - a Path for each of a million files is slow
+        if stat.S_ISREG((status := os.stat(path)).st_mode):  # noqa: PTH116 - a Path for each file is slow
             with open(path, "rb", buffering=0) as file:  # noqa: PTH123
+                if status.st_size <= _SMALL:  # file_digest's buffer would cost more than the file
+                    return identity_of(file.read())
                 return int.from_bytes(hashlib.file_digest(file, "sha256").digest()[:8], "little")
     return 0
 

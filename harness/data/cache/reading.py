@@ -6,6 +6,7 @@ libvips has no reader for BMP, PNM or JPEG 2000, and takes about twice Pillow's 
 
 import io
 import math
+import os
 import warnings
 from contextlib import suppress
 from functools import lru_cache
@@ -68,9 +69,8 @@ def read_picture(path: str, enough_pixels: int | None = None) -> Picture:
     """A JPEG with far more than `enough_pixels` is decoded at a half, a quarter or an eighth of its size."""
     try:
         with open(path, "rb", buffering=0) as file:  # noqa: PTH123 - a Path for each of a million files is slow
-            if file.seek(0, io.SEEK_END) > MAX_BYTES:
+            if os.fstat(file.fileno()).st_size > MAX_BYTES:
                 raise ValueError(f"it is over the limit of {MAX_BYTES // 2**30} GiB")
-            file.seek(0)
             content = file.read()
         with warnings.catch_warnings(action="ignore"):
             try:
