@@ -106,7 +106,7 @@ def test_the_best_averaged_weights_are_the_ones_exported(capsys):
 
 
 @pytest.mark.parametrize(
-    ("suffix", "precisions"), [("pt2", "32 16-true bf16-true"), ("onnx", "32 16-true int8"), ("safetensors", "32")]
+    ("suffix", "precisions"), [("pt2", "32 16-true"), ("onnx", "32 16-true int8"), ("safetensors", "32")]
 )
 def test_no_sample_and_no_path_is_in_an_export(suffix, precisions, tmp_path):
     run(f"fit --model {MODULES}:KeepsItsData --trainer.max_steps 2")

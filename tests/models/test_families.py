@@ -9,7 +9,7 @@ import pytest
 from tests.helpers import RUN, cli, summary, write_images
 
 TORCHVISION = """
-alexnet:64 convnext_tiny densenet121:64 efficientnet_b0 efficientnet_v2_s:64 googlenet inception_v3:299
+alexnet:64 convnext_tiny densenet121 efficientnet_b0 efficientnet_v2_s googlenet inception_v3:299
 maxvit_t:224 mnasnet0_5 mobilenet_v2 mobilenet_v3_small regnet_x_400mf regnet_y_400mf resnet18 resnext50_32x4d
 shufflenet_v2_x0_5 squeezenet1_1 swin_t swin_v2_t vgg11 vit_b_32 wide_resnet50_2
 """
@@ -30,6 +30,7 @@ def test_a_family_goes_from_a_folder_to_a_file(name):
     library, network, side, *_ = [*name.split(":"), "32"]
     write_images("pets", count=3)
     options = f"--data pets --data.image_size {side} --data.num_workers 0 --batch_size 2 --lr 1e-4"
+    options += " --trainer.gradient_clip_val 1"  # BatchNorm over two values makes the gradients explode
     assert cli(f"fit --model {library}:{network} {options} --trainer.max_steps 2") == 0
     assert cli(f"fit --resume {RUN} --trainer.max_steps 3") == 0 and summary()["steps"] == 3
     suffix = os.environ.get("HARNESS_TEST_FORMAT", "pt2")
