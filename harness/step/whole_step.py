@@ -1,5 +1,6 @@
 """Replaying a batch's whole step as one CUDA graph, where all of the step's Python is ours."""
 
+import gc
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -158,6 +159,7 @@ class WholeStep:
 
     def _capture(self, step: Step, batch: Any) -> _Graph | None:
         self.module.zero_grad()
+        gc.collect()  # an earlier step's autograd nodes would tie the capture to that step's stream
         static = batch if self.owns_batches else map_tensors(Tensor.clone, batch)
         for stepper in self.precision.rule.steppers:
             stepper.publish_learning_rates()
