@@ -10,11 +10,13 @@ from harness.graphs.recorder import Recorder
 
 # The allocator takes this much at a time for tensors of up to 1 MiB, and for larger ones.
 _SMALL, _LARGE = 2 * 2**20, 20 * 2**20
-_FRAGMENTATION = 1.25
+_FRAGMENTATION = 1.1
 # Work of unknown size gets the graphs' memory unless this many times as much is free anyway.
 _AMPLE = 4
 # Dropping the graphs again within this many steps doubles the wait before they are captured anew.
 _SOON = 20
+# The second step is the first to run beside gradients and the optimizers' state.
+_LEARNING = 2
 
 
 class Budget:
@@ -23,25 +25,30 @@ class Budget:
     Attributes:
         holders: Each drops some graphs.
         for_update: What optimizers have yet to allocate, for their state or while they step.
+        is_learning: Whether this step must be eager, to show what a step needs.
         is_short: Whether graphs have had to make way for an eager call.
     """
 
     def __init__(self, recorder: Recorder) -> None:
         self.recorder, self.holders, self.for_update = recorder, list[Callable[[], None]](), 0
         self.may_capture, self.is_short, self._ran_eagerly, self._warmed_up = True, False, True, False
-        self._steps = self._wait = self._pools = 0
-        self._resume_at = 2  # the second step is the first to run beside gradients and the optimizers' state
+        self._steps = self._wait = self._pools = self._freed_at = 0
+        self._resume_at, self.is_learning = _LEARNING, False
         self._eager_step = 0  # its peak, over what lasts
         self._outside = math.inf  # all that a step allocates outside the traced calls
         self._counted_from = recorder.ever_allocated()
         self._activations: dict[object, list[int]] = {}  # each slot's first and largest
+        with torch.inference_mode(False), torch.enable_grad():
+            self._leaf = torch.zeros((), device="cpu", requires_grad=True)
+            self._oldest = -self._leaf
 
     def begin_step(self) -> None:
         self._steps += 1
-        self.may_capture = self._steps > self._resume_at
+        self.may_capture, self.is_learning = self._steps > self._resume_at, self._steps <= _LEARNING
 
     def end_step(self) -> None:
         """Learns from it if it was eager."""
+        self.is_learning = False
         if not self._ran_eagerly or (self._steps > _SOON and not self._warmed_up and self.may_capture):
             self._counted_from = -1
             return
@@ -89,7 +96,7 @@ class Budget:
         return max(0, rest) * max(largest / first for first, largest in sizes)  # a loss grows with the batch too
 
     def _has_spare(self, size: float) -> bool:
-        wanted = _FRAGMENTATION * size + (_LARGE if size > _SMALL else _SMALL)
+        wanted = _FRAGMENTATION * size + (_LARGE if size > _SMALL else _SMALL if size > _SMALL / 2 else 0)
         if self.recorder.spare() < wanted:
             self.recorder.free_cache()
             return self.recorder.spare() >= wanted
@@ -97,9 +104,10 @@ class Budget:
 
     def free_cache(self) -> None:
         """The blocks of eager steps would only sit beside the graphs' pools."""
-        if self._ran_eagerly:
-            self._ran_eagerly = False
+        if self._ran_eagerly and (not self._pools or self._steps > self._freed_at + _SOON or self._steps < _SOON):
+            self._freed_at = self._steps  # where eager steps keep coming, they would only allocate anew
             self.recorder.free_cache()
+        self._ran_eagerly = False
 
     def before_eager_call(self) -> None:
         """Of a network whose memory the graphs may hold."""
@@ -120,5 +128,7 @@ class Budget:
             release()
         self._activations.clear()
         self._pools, self._resume_at, self.may_capture = 0, self._steps + for_steps, False
+        # A backward pass that failed leaves nodes in autograd's queue, with their activations, until an older one runs.
+        torch.autograd.grad(self._oldest, self._leaf, retain_graph=True)
         self.recorder.forget_scratch()
         self.recorder.free_cache()

@@ -45,6 +45,12 @@ def source_of(node: fx.Node) -> str | None:
     return innermost_line(frames)
 
 
+def let_go(error: BaseException) -> None:
+    """Of the memory that its frames, and their closures, hold."""
+    traceback.clear_frames(error.__traceback__)
+    error.__traceback__ = error.__context__ = None
+
+
 def line_of(function: Callable) -> str | None:
     code = getattr(inspect.unwrap(function), "__code__", None)
     return code and f"{code.co_filename}:{code.co_firstlineno}"

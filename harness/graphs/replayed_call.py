@@ -24,7 +24,7 @@ from harness.graphs.obstacles import NotReplayable
 from harness.graphs.queries import Query
 from harness.graphs.settings import Settings
 from harness.internals.autograd import backward_fills_every_grad, backward_retains_graph, divert_hooks
-from harness.internals.pytorch import copy_each
+from harness.internals.pytorch import copy_each, grad_of
 
 
 class Source(Protocol):
@@ -150,7 +150,11 @@ class Call:
             self.run = run = None
             self.source.give_up(error)
             return None
-        return deliver(self.inputs, gradients, self.source.settings)
+        memory, weights = self.source.memory, [each for each in self.inputs if type(each) is nn.Parameter]
+        if not memory.graphs and self.source.settings.assign_gradients:
+            memory.adds |= any_given(grad_of(each) for each in weights if each.requires_grad)
+        with self.source.settings.warming_up():
+            return deliver(self.inputs, gradients, self.source.settings)
 
     def _recomputed(self, node: Any, seeds: dict[int, Tensor], taps: list[int], twice: bool) -> Gradients:
         """From the state that the forward pass had."""

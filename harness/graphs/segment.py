@@ -11,7 +11,7 @@ from torch import Tensor, fx, nn
 from harness.graphs import reading
 from harness.graphs.captured import Captured, Memory, Pattern, Plan, Run, Slot, as_leaf, with_stand_ins
 from harness.graphs.delivery import StandIn
-from harness.graphs.obstacles import OFTEN, SCATTERED, NotReplayable
+from harness.graphs.obstacles import OFTEN, SCATTERED, NotReplayable, let_go
 from harness.graphs.passes.blocks import compile_blocks
 from harness.graphs.passes.layout import reordered_inputs, use_channels_last
 from harness.graphs.passes.recomputation import Regions
@@ -25,6 +25,8 @@ from harness.internals.pytorch import any_gradient_hooks
 
 MAX_SLOTS = 16
 _MAX_MOVES = 24
+# Among this many sizes, one is captured only once it has come this often, lest captures slow a long stretch of the run.
+_MANY_SIZES, _SIGHTINGS = 100, 3
 # How long to wait for a backward pass before concluding that the outputs get none.
 _MAX_WARM_UPS = 8
 
@@ -84,6 +86,7 @@ class Segment:
         self.runs = self.replays = self._warm_ups = self._double_backwards = 0
         self._patterns: dict[Pattern, None] = {}
         self._written: list[int] = []
+        self._misses: Counter[Sizes] = Counter()
         self._moves: Counter[int] = Counter()
 
     def __call__(self, *values: Any) -> Sequence[Any]:
@@ -100,7 +103,8 @@ class Segment:
 
     def _compute(self, sizes: Sizes, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         budget = self.settings.budget
-        if (not self._settled and not self._settle()) or (sizes and self._must_rehearse(sizes)):
+        unsettled = not self._settled and not self._settle()
+        if unsettled or (budget and budget.is_learning) or (sizes and self._must_rehearse(sizes)):
             with self.settings.warming_up():
                 outputs = self._warm_up(sizes, inputs)
         elif budget and not budget.recorder.is_capturing() and (captured := self._captured(sizes, inputs)):
@@ -189,6 +193,8 @@ class Segment:
                 raise NotReplayable("it returns a view of an input or a weight")
         except Exception as error:
             run = None
+            if isinstance(error, torch.OutOfMemoryError):
+                let_go(error)
             for at, backup in backups.items():
                 if not backup.equal(inputs[at]):
                     inputs[at].data.copy_(backup)
@@ -233,7 +239,9 @@ class Segment:
         if (slot is None and len(memory.slots) >= MAX_SLOTS) or len(memory.graphs) >= memory.most_graphs:
             memory.exceeded = SCATTERED if slot else OFTEN
             return None
-        if not (budget and budget.may_capture):
+        self._misses[sizes] += 1
+        rare = len(self._misses) > _MANY_SIZES and self._misses[sizes] < _SIGHTINGS
+        if rare or not (budget and budget.may_capture):
             return None
         if slot is None:
             memory.slots.append(slot := Slot())

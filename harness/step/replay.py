@@ -2,7 +2,6 @@
 
 import gc
 import math
-import traceback
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -21,7 +20,7 @@ from harness.graphs import recorder
 from harness.graphs.budget import Budget
 from harness.graphs.keyed_work import KeyedWork
 from harness.graphs.networks import Networks, holds_compiled
-from harness.graphs.obstacles import UNSEEN, explain, line_of
+from harness.graphs.obstacles import UNSEEN, explain, let_go, line_of
 from harness.graphs.settings import Settings
 from harness.graphs.shapes import SEVERAL, tensors_in
 from harness.internals.names import available
@@ -248,7 +247,7 @@ class Replay:
         budget = self._settings.budget
         self._leave_out_of_timings()
         if isinstance(error, torch.OutOfMemoryError):
-            traceback.clear_frames(error.__traceback__)  # they hold the graphs
+            let_go(error)
             self.account.hold_back(
                 "everything", "the graphs do not fit the GPU's memory beside the rest of a step", None
             )
