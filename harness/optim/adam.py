@@ -146,7 +146,7 @@ class FusedAdam(OnePassOptimizer):
         ]
         direction = (mean / corrections[0]).div_((variance / corrections[1]).sqrt_().add_(group["eps"]))
         if decay and _decoupled(group):
-            direction.add_(weight, alpha=decay)
+            direction.add_(weight.nan_to_num(posinf=0, neginf=0), alpha=decay)  # a mask stays infinite
         weight.sub_(direction.mul_(group["lr"]))
 
 

@@ -133,23 +133,29 @@ def _write(weight_at, master_at, weight, mask, MASTERS: tl.constexpr):
 
 
 @triton.jit
+def _decayed(weight, decay):
+    """A weight that is infinite, as in a mask, stays so."""
+    return tl.where(tl.abs(weight) == float("inf"), 0.0, decay * weight)
+
+
+@triton.jit
 def _adam(weight, grad, mean_at, variance_at, mask, lr, decay, numbers, corrections, DECOUPLED: tl.constexpr):
     beta1, rest1, beta2, rest2, eps = numbers
     if not DECOUPLED:
-        grad += decay * weight
+        grad += _decayed(weight, decay)
     mean = beta1 * tl.load(mean_at, mask) + rest1 * grad
     variance = beta2 * tl.load(variance_at, mask) + rest2 * grad * grad
     tl.store(mean_at, mean, mask)
     tl.store(variance_at, variance, mask)
     direction = mean * (1.0 / tl.load(corrections)) / (tl.sqrt(variance * (1.0 / tl.load(corrections + 1))) + eps)
     if DECOUPLED:
-        direction += decay * weight
+        direction += _decayed(weight, decay)
     return weight - lr * direction
 
 
 @triton.jit
 def _sgd(weight, grad, velocity_at, mask, lr, decay, momentum, MOMENTUM: tl.constexpr, NESTEROV: tl.constexpr):
-    grad += decay * weight
+    grad += _decayed(weight, decay)
     if MOMENTUM:
         velocity = momentum * tl.load(velocity_at, mask) + grad
         tl.store(velocity_at, velocity, mask)

@@ -60,6 +60,18 @@ def assert_same_updates(ours, params, twins, starts):
         torch.testing.assert_close(param.float(), master.float(), rtol=torch.finfo(param.dtype).eps, atol=1e-7)
 
 
+@pytest.mark.parametrize(
+    ("ours", "stock", "decay"),
+    [(FusedAdam, torch.optim.AdamW, 0.1), (FusedAdam, torch.optim.Adam, 0), (FusedSGD, torch.optim.SGD, 0)],
+)
+def test_kernel_leaves_a_mask_infinite(device, ours, stock, decay):
+    masks = [nn.Parameter(torch.tensor([1.0, -torch.inf], device=device)) for _ in range(2)]
+    for kind, mask in zip((ours, stock), masks, strict=True):
+        mask.grad = torch.tensor([0.5, 0.0], device=device)
+        kind([mask], 0.1, weight_decay=decay).step()
+    torch.testing.assert_close(*masks)
+
+
 @few
 @given(specs=tensors, decoupled=st.booleans(), capturable=st.booleans())
 def test_kernel_adam_matches_float64(device, specs, decoupled, capturable):
