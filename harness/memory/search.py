@@ -24,8 +24,8 @@ from harness.memory.pieces import cut
 from harness.optim.casting import map_tensors
 from harness.ranks import gather
 
-# For fragmentation, and for batches that need a little more than the first.
-_HEADROOM = 1.1
+# For fragmentation, for a second size of piece beside the graphs, and for batches that need more than the first.
+_HEADROOM = 1.25
 _LARGE_BYTES = 2**24
 
 

@@ -115,6 +115,8 @@ class Replay:
             self._replay_whole_steps(trainer, module, settings, compiling)
         if not compiled_by_user(module):
             self._replay_networks(module, settings, compiling)
+        if settings.budget and precision.copies:
+            settings.budget.holders.append(precision.copies.of.clear)
         if fitting:
             self.undo.callback(intercept_step(trainer, self._step, inside=True))
         if graphs and fitting:
@@ -256,8 +258,6 @@ class Replay:
                 networks.step_aside()
             if self._whole:
                 self._whole.stop()
-            if self.precision.copies:
-                self.precision.copies.of.clear()
             if budget:
                 gc.collect()  # a checkpoint's frames refer to each other
                 budget.drop()

@@ -31,7 +31,7 @@ def test_a_passing_overflow_leaves_batchnorm_untouched(device, precision):
     assert after.execute()["skipped_steps"] == 1
     torch.testing.assert_close(check.variance, weights(before.folder)["1.running_var"])
     assert flat(weights(after.folder)).isfinite().all()
-    assert "1 step(s) had infinite or NaN gradients" in after.summary["notices"][-1]
+    assert "1 step(s) had infinite or NaN gradients" in " ".join(after.summary["notices"])
 
 
 @pytest.mark.parametrize(
