@@ -19,13 +19,12 @@ from harness.data.batches.pipeline import Pipeline
 from harness.data.cache.frame import Frame
 from harness.data.interface import DataInfo, DataRequest
 from harness.data.samples import Dataset, Split, Task, share_by_position
-from harness.data.sources.cifar import cifar10
 from harness.data.sources.collection import Collection
 from harness.data.sources.holdout import Strata, pack_members
 from harness.data.sources.listing import folder_files
+from harness.data.sources.named import cifar10, count_samples, synthetic
 from harness.data.sources.sheet import SUFFIXES
 from harness.data.sources.splitting import SplitOptions
-from harness.data.sources.synthetic import count_samples, synthetic
 from harness.data.sources.table import Columns, table_files
 from harness.errors import require
 from harness.files import cache_folder

@@ -103,7 +103,7 @@ def set_attribute(owner: object, name: str, value: object) -> undo_all:
     )
 
 
-def wrap_in_thread(owner: object, name: str, wrapper: Callable[..., Any]) -> Undo:
+def wrap_in_thread(owner: object, name: str, wrapper: Callable[..., Any]) -> undo_all:
     """As `wrap`, for a function of a class or a module. Other threads go on getting the function itself."""
     with _LOCK:
         relay: Any = getattr(owner, name)

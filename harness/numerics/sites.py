@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from harness.internals.autograd import running_node, storage_id
+from harness.internals.patching import override
 from harness.internals.pytorch import TorchDispatchMode, is_mutating
 from harness.numerics.tap import entering, floats, layers
 from harness.optim.casting import named_root
@@ -44,11 +45,13 @@ class Site:
         return f"the gradient of {what}{where}" if self.backward else what + where
 
 
-class Sites:
+class Sites(TorchDispatchMode):
     """Collects them in the order that they arise."""
 
     def __init__(self, module: nn.Module) -> None:
+        super().__init__()
         self.found: list[Site] = []
+        self._backward = False
         self._module, self._layers = module, layers(module)
         self._running: list[str] = [""]
         self._sources: dict[int, tuple[str, ...]] = {}  # the layers that a half tensor comes from
@@ -57,19 +60,30 @@ class Sites:
     def in_forward(self, usual: Callable[[], AbstractContextManager]) -> Iterator[None]:
         """Wraps the precision plugin's `forward_context`."""
         parts = dict(named_root(self._module).named_modules())
-        with usual(), _Watch(self, backward=False), entering(parts, self._running.append, self._leave):
+        with usual(), self, entering(parts, self._running.append, self._leave):
             yield
 
     @contextmanager
     def in_backward(self) -> Iterator[None]:
         """Around the forward pass too, which has to note each operation's line."""
-        with torch.autograd.set_detect_anomaly(True, check_nan=False), _Watch(self, backward=True):
+        with torch.autograd.set_detect_anomaly(True, check_nan=False), override(self, "_backward", True), self:
             yield
 
     def _leave(self) -> None:
         self._running.pop()
 
-    def see(self, operation: Any, inputs: list[Tensor], outputs: list[Tensor], spoilt: bool, node: Any) -> None:
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        kwargs, node = kwargs or {}, running_node()
+        inputs = floats((args, kwargs))
+        if (node is not None) != self._backward or not inputs or "empty" in func.__name__ or func.is_view:
+            return func(*args, **kwargs)
+        clean = _finite(inputs) if is_mutating(func) else None
+        outputs = floats(result := func(*args, **kwargs))
+        spoilt = not _finite(outputs[:1]) and (_finite(inputs) if clean is None else clean)
+        self._see(func, inputs, outputs, spoilt, node)
+        return result
+
+    def _see(self, operation: Any, inputs: list[Tensor], outputs: list[Tensor], spoilt: bool, node: Any) -> None:
         name, layer = operation.overloadpacket.__name__.strip("_").replace("to_copy", "cast"), self._running[-1]
         halves = (each for each in inputs if each.itemsize == 2)
         feeders = tuple(dict.fromkeys(source for each in halves for source in self._sources.get(storage_id(each), ())))
@@ -85,24 +99,6 @@ class Sites:
             remedies = (() if _NARROWING.search(name) else feeders, (layer,) if layer else ())
             source = _users_line((each.filename, each.lineno, each.line) for each in traceback.extract_stack())
             self.found.append(Site(name, False, source, layer, tuple(filter(None, remedies))))
-
-
-class _Watch(TorchDispatchMode):
-    def __init__(self, sites: Sites, backward: bool) -> None:
-        super().__init__()
-        self.sites, self.backward = sites, backward
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        kwargs, node = kwargs or {}, running_node()
-        inputs = floats((args, kwargs))
-        if (node is not None) != self.backward or not inputs or "empty" in func.__name__ or func.is_view:
-            return func(*args, **kwargs)
-        clean = _finite(inputs) if is_mutating(func) else None
-        result = func(*args, **kwargs)
-        outputs = floats(result)
-        spoilt = not _finite(outputs[:1]) and (_finite(inputs) if clean is None else clean)
-        self.sites.see(func, inputs, outputs, spoilt, node)
-        return result
 
 
 def _finite(tensors: list[Tensor]) -> bool:

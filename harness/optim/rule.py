@@ -14,7 +14,7 @@ from harness.internals.pytorch import count_as_stepped, multiply_each, zero_each
 from harness.optim.counters import Counters, not_finite
 from harness.optim.gradients import Gradients, gradients_of, norm_of
 from harness.optim.one_pass import Copies, parameters_of
-from harness.optim.statistics import RunningStatistics
+from harness.optim.passes import RunningStatistics
 from harness.optim.stepping import Stepper
 
 # Runs device work, or replays it if work of this name was captured under the same key.

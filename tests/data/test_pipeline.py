@@ -12,8 +12,16 @@ from torchvision.transforms import RandomResizedCrop, v2
 from torchvision.transforms.v2 import functional as reference
 
 from harness.data import module
-from harness.data.batches.crop import crop_table, crop_with_kernel, crop_with_torch, draw_boxes
-from harness.data.batches.transforms import Mix, blend_weights, draw_jitter, jitter
+from harness.data.batches.transforms import (
+    Mix,
+    blend_weights,
+    crop_table,
+    crop_with_kernel,
+    crop_with_torch,
+    draw_boxes,
+    draw_jitter,
+    jitter,
+)
 from harness.data.cache.frame import Frame
 from harness.data.interface import DataRequest
 from harness.data.module import ImageData

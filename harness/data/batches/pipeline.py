@@ -10,9 +10,18 @@ import torch
 from torch import Tensor
 
 from harness.data.batches.augment import BatchMaker, cut_out
-from harness.data.batches.crop import crop_table, crop_with_kernel, crop_with_torch, draw_boxes
 from harness.data.batches.device import to_device
-from harness.data.batches.transforms import Mix, Transform, blend_weights, draw_jitter, jitter
+from harness.data.batches.transforms import (
+    Mix,
+    Transform,
+    blend_weights,
+    crop_table,
+    crop_with_kernel,
+    crop_with_torch,
+    draw_boxes,
+    draw_jitter,
+    jitter,
+)
 from harness.optim.tables import attempt
 
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from harness.report.results import Study
+from harness.report.stats.findings import difference_text, speedup_text
 from harness.report.stats.rows import Group, Row
-from harness.report.stats.wording import difference_text, speedup_text
 
 BURN_IN_POINTS = 4
 
@@ -92,16 +92,12 @@ def _decimals(value: float) -> int:
 
 
 def _mean(figure: str) -> Callable[[Row], str]:
+    return _figure(figure, with_spread=False)
+
+
+def _figure(figure: str, factor: float = 1, with_spread: bool = True) -> Callable[[Row], str]:
     def text(row: Row) -> str:
-        mean = row.mean(figure)
-        return "" if mean is None else f"{mean:,.{_decimals(mean)}f}"
-
-    return text
-
-
-def _figure(figure: str, factor: float = 1) -> Callable[[Row], str]:
-    def text(row: Row) -> str:
-        mean, deviation = row.mean(figure), row.deviation(figure)
+        mean, deviation = row.mean(figure), row.deviation(figure) if with_spread else None
         if mean is None:
             return ""
         decimals = 1 if figure == "skipped_steps" and deviation else _decimals(factor * mean)

@@ -7,17 +7,21 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from harness.report.stats.findings import Finding, findings_of, repeats_needed, undecided, winner_of
-from harness.report.stats.intervals import MOST_REPEATS
-from harness.report.stats.rows import Group, Row
-from harness.report.stats.wording import (
+from harness.report.stats.findings import (
+    Finding,
     change_text,
     difference_text,
     failure_text,
+    findings_of,
     listed,
+    repeats_needed,
     speedup_text,
     tolerance_text,
+    undecided,
+    winner_of,
 )
+from harness.report.stats.intervals import MOST_REPEATS
+from harness.report.stats.rows import Group, Row
 
 NO_SPEED = "No speed conclusion: a CPU emulates half precision. Run this on a GPU."
 _WINDOWS = 20
@@ -162,26 +166,16 @@ def _describe(group: Group, finding: Finding) -> str:
     return f"{row.label}: {group.metric} changes by {change}, {relation} {tolerance_text(group)}. {speed}"
 
 
-@dataclass(frozen=True)
-class Drift:
-    """The losses are means over the pairs, where the curves were last apart."""
-
-    early: bool
-    first_batch: int
-    last_batch: int
-    ours: float
-    theirs: float
-    pairs: int
-
-
-def drift_of(row: Row, baseline: Row) -> Drift | None:
+def drift_text(group: Group, row: Row) -> str | None:
+    """The losses that it gives are means over the pairs, where the curves were last apart."""
+    baseline = group.rows[0]
     ours, theirs = (
         {each["cell"]["seed"]: dict(each.get("curve", ())) for each in side.finished} for side in (row, baseline)
     )
     pairs = [(ours[seed], theirs[seed]) for seed in ours if ours[seed] and theirs.get(seed)]
     known = [{batch for batch, loss in curve.items() if loss is not None} for pair in pairs for curve in pair]
     batches = sorted(set.intersection(*known)) if pairs else []
-    if len(batches) < 2:
+    if len(batches) < 2 or not group.of_precisions:
         return None
     losses = np.array([[[curve[batch] for batch in batches] for curve in pair] for pair in pairs], dtype=float)
     windows = np.array_split(np.arange(len(batches)), min(_WINDOWS, len(batches)))
@@ -196,18 +190,10 @@ def drift_of(row: Row, baseline: Row) -> Drift | None:
         return None
     first, final = windows[stretch[0]][0], windows[stretch[-1]][-1]
     our_loss, their_loss = map(float, means[:, :, stretch[-1]].mean(axis=0))
-    return Drift(first <= len(batches) / 5, batches[first], batches[final], our_loss, their_loss, len(pairs))
-
-
-def drift_text(group: Group, row: Row) -> str | None:
-    baseline = group.rows[0]
-    drift = drift_of(row, baseline) if group.of_precisions else None
-    if drift is None:
-        return None
-    start = "from the first steps" if drift.early else f"after batch {drift.first_batch:,}"
-    pairs = f", in all {drift.pairs} pairs" if drift.pairs > 1 else ""
-    losses = f"{drift.ours:#.3g} against {drift.theirs:#.3g} by batch {drift.last_batch:,}"
-    return f"The training loss of {row.label} parts from that of {baseline.label} {start}{pairs}: {losses}."
+    start = "from the first steps" if first <= len(batches) / 5 else f"after batch {batches[first]:,}"
+    start += f", in all {len(pairs)} pairs" if len(pairs) > 1 else ""
+    apart = f"{our_loss:#.3g} against {their_loss:#.3g} by batch {batches[final]:,}"
+    return f"The training loss of {row.label} parts from that of {baseline.label} {start}: {apart}."
 
 
 def small_evaluation_set(group: Group) -> list[str]:
