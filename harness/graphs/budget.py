@@ -10,7 +10,7 @@ from harness.graphs.recorder import Recorder
 
 # The allocator takes this much at a time for tensors of up to 1 MiB, and for larger ones.
 _SMALL, _LARGE = 2 * 2**20, 20 * 2**20
-_FRAGMENTATION = 1.1
+_FRAGMENTATION, _MOST_GROWTH = 1.1, 4
 # Work of unknown size gets the graphs' memory unless this many times as much is free anyway.
 _AMPLE = 4
 # Dropping the graphs again within this many steps doubles the wait before they are captured anew.
@@ -91,9 +91,9 @@ class Budget:
             raise torch.OutOfMemoryError("The graphs would leave no room for the rest of a step.")
 
     def _rest_of_step(self) -> float:
-        sizes = self._activations.values()
-        rest = min(self._outside, self._eager_step - sum(first for first, _ in sizes))
-        return max(0, rest) * max(largest / first for first, largest in sizes)  # a loss grows with the batch too
+        first, largest = map(sum, zip(*self._activations.values(), strict=True))
+        growth = min(largest / first, _MOST_GROWTH)  # a loss grows with the batch too
+        return growth * max(0, min(self._outside, self._eager_step - first))
 
     def _has_spare(self, size: float) -> bool:
         wanted = _FRAGMENTATION * size + (_LARGE if size > _SMALL else _SMALL if size > _SMALL / 2 else 0)

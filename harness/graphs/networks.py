@@ -16,7 +16,7 @@ from harness.internals.dynamo import CALL_SEAM, is_compiled, plain_call
 from harness.internals.patching import Undo, override
 from harness.user_code import file_of, is_in
 
-# A single layer is quicker to launch than to replay, so it counts only where a module has little else.
+# A single layer, or a norm inside a network, is quicker to launch than to replay. It counts if there is little else.
 _FEW_LAYERS = 3
 
 
@@ -107,6 +107,7 @@ def _networks(module: nn.Module, path: str) -> Iterator[tuple[nn.Module, str]]:
         if isinstance(child, Metric) or is_compiled(child) or next(child.parameters(), None) is None:
             continue
         single = next(child.children(), None) is None and is_in(file_of(type(child)), "torch")
+        single |= all(param.ndim < 2 for param in child.parameters() if not nn.parameter.is_lazy(param)) and bool(path)
         if (few or not single) and not holds_compiled(child):
             yield child, path + name
         yield from _networks(child, f"{path}{name}.")

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 import harness
 from harness.errors import InputError
 from harness.graphs import obstacles, recorder
+from harness.graphs.budget import Budget
 from harness.graphs.recorder import Recorder
 from harness.graphs.segment import MAX_SLOTS
 from tests.graphs import habits, two_ranks
@@ -108,6 +109,21 @@ def test_graphs_keep_to_the_memory_that_other_work_can_spare(graphs, monkeypatch
     replay = ours.trainer.summary["replay"]
     assert bool(replay["training"]) == replayed
     assert [each["part"] for each in replay["held_back"]] == ([] if replayed else ["everything"])
+
+
+def test_a_small_part_that_grows_manyfold_does_not_make_the_rest_of_a_step_seem_to(monkeypatch):
+    tape, held = TapeRecorder(torch.device("cpu"), None), [0]
+    monkeypatch.setattr(tape, "allocated", lambda: held[0])
+    budget, tape.limit = Budget(tape), 2**30
+    budget._eager_step = 2**29
+    for slot, size in (("large", 2**28), ("small", 2**9), ("small", 2**19)):
+        with budget.capturing(slot) as note_activations:
+            held[0] = size
+            note_activations()
+        held[0] = 0
+    tape.limit = 2**28
+    with pytest.raises(torch.OutOfMemoryError), budget.capturing("large") as note_activations:
+        note_activations()
 
 
 def test_a_call_whose_graphs_are_dropped_before_its_backward_pass_runs_again(graphs):
