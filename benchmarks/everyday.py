@@ -21,12 +21,11 @@ from torch.utils.data import DataLoader
 import harness
 from benchmarks.clock import machine, markdown
 from benchmarks.turns import Figures, Turn, contest
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import CHANGING, WORKLOADS
 from harness.graphs.shapes import tensors_in
 from harness.tracking.quiet import quieten
 
 TRAINERS = {"stock": L.Trainer, "harness": harness.Trainer}
-_WARM_UP = {"stock": 60, "harness": 250}
 _EPOCH, _BATCHES_BYTES, _TOGETHER = 5000, 2**29, 6
 
 
@@ -53,6 +52,11 @@ def time_workload(name: str, contender: str, turn: Turn) -> Figures:
     if replay := getattr(trainer, "summary", {}).get("replay"):
         print(name, "replays", replay["training"], "and holds back", replay["held_back"][:3], flush=True)
     return {"mib": (torch.cuda.max_memory_reserved() - data) / 2**20}
+
+
+def _warm_up(name: str) -> int:
+    """Both Trainers have work to do for each new shape."""
+    return 250 if name in CHANGING else 30
 
 
 class _Stop(L.Callback):
@@ -85,7 +89,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         for start in range(0, len(names), _TOGETHER):
             keys = [(name, each) for name in names[start : start + _TOGETHER] for each in TRAINERS]
-            results |= contest({key: (partial(time_workload, *key), Turn(_WARM_UP[key[1]], 10)) for key in keys})
+            results |= contest({key: (partial(time_workload, *key), Turn(_warm_up(key[0]), 10)) for key in keys})
     print(report(results, names))
     if len(results) < len(TRAINERS) * len(names):
         raise SystemExit("Some figures are missing. The errors are above the table.")

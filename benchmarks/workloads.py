@@ -172,3 +172,4 @@ WORKLOADS: dict[str, Callable[..., Any]] = {
     "GRU tagger, padded": gru_tagger,
     "Spectral-norm GAN": Gan,
 }
+CHANGING = {"DistilBERT, padded", "T5, padded", "GRU tagger, padded"}
