@@ -17,7 +17,9 @@ SCATTERED = "the shapes of its inputs seldom recur"
 WATCHED = "it is called under checkpointing, saved-tensor hooks, vmap or another mode that watches each operation"
 OFTEN = "it is called more often in one step than it has graphs for"
 UNSEEN = "it calls no network that could be traced"
+WRITES = "it sets an attribute or changes a list inside a checkpointed block"
 REMEDIES = {
+    WRITES: "For transformers' models, set use_cache=False.",
     OFTEN: "Move the loop into a network's forward.",
     UNSEEN: "Put its layers in a submodule, call that as net(x), and leave compiling to compile=True.",
     WAITS: "Use torch.where and masks there, or move that line to the step.",
@@ -28,7 +30,7 @@ REMEDIES = {
 }
 _PLAIN_WORDS = {
     r"synchroniz|data.dependent|during CUDA graph capture|stream is capturing|Tensor\.item|tolist": WAITS,
-    r"Unsafe side effect": "it sets an attribute or changes a list inside a checkpointed block",
+    r"Unsafe side effect|does not belong to this Graph": WRITES,
     r"numpy": "it uses NumPy",
     r"random": DRAWS,
 }

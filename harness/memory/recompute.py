@@ -1,8 +1,11 @@
 """`recompute`: blocks keep only their inputs, and run again in the backward pass."""
 
+import copy
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from enum import Enum
 from functools import partial
+from inspect import ismodule
 from itertools import pairwise
 from typing import Any
 
@@ -14,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from harness.errors import either, require
 from harness.graphs.delivery import copies_of
 from harness.graphs.passes.recomputation import sparing_buffers
+from harness.graphs.shapes import tensors_in
 from harness.internals.autograd import version
 from harness.internals.patching import Undo, override, set_shared
 from harness.internals.pytorch import buffers_of
@@ -111,45 +115,61 @@ class _Recomputed:
             return self.forward(*args, **kwargs)
         if torch.compiler.is_compiling():
             return checkpoint(partial(self.forward, **kwargs), *args, use_reentrant=False, context_fn=sparing_buffers)
-        # The caller may add to a list afterwards, as DenseNet does.
-        args, kwargs = map_tensors(lambda tensor: tensor, (args, kwargs))
         if self.spares_inputs is None:
             return self._run_on_copies(args, kwargs)
         return self._checkpoint(self.forward, args, kwargs)
 
     def _checkpoint(self, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
-        again = _Rewound(self.owners)
+        again, given = _Rewound(self.owners), [(args, kwargs)]
+        # The block may add to a cache that it is given, and its caller to a list, as DenseNet does.
+        before = _as_it_is(given[0])
+
+        def run(*_: Any) -> Any:
+            args, kwargs = given.pop() if given else _as_it_is(before)
+            return forward(*args, **kwargs)
+
         # torch takes the device, whose random state it keeps, from the positional arguments.
-        return checkpoint(
-            lambda args, kwargs, *_: forward(*args, **kwargs),
-            *(args, kwargs, *args, *kwargs.values()),
-            use_reentrant=False,
-            context_fn=lambda: (nullcontext(), again),
-        )
+        return checkpoint(run, *tensors_in(before), use_reentrant=False, context_fn=lambda: (nullcontext(), again))
 
     def _run_on_copies(self, args: tuple, kwargs: dict[str, Any]) -> Any:
         """The first call shows whether the block overwrites an input, as one that begins with an in-place ReLU does."""
         given, used = list[Tensor](), list[Tensor]()
 
         def copied(into: list[Tensor], tensor: Tensor) -> Tensor:
-            copy = tensor.clone()
-            into.append(copy if into is used else tensor)
-            return copy
+            twin = tensor.clone()
+            into.append(twin if into is used else tensor)
+            return twin
 
         def forward(*args: Any, **kwargs: Any) -> Any:
             args, kwargs = map_tensors(partial(copied, used if self.spares_inputs is None else []), (args, kwargs))
             return self.forward(*args, **kwargs)
 
         output = self._checkpoint(forward, *map_tensors(partial(copied, given), (args, kwargs)))
-        written = [(tensor, copy) for tensor, copy in zip(given, used, strict=True) if version(copy)]
+        written = [(tensor, twin) for tensor, twin in zip(given, used, strict=True) if version(twin)]
         self.spares_inputs = not written
         given.clear()
         used.clear()
-        for tensor, copy in written:
-            tensor.copy_(copy)
+        for tensor, twin in written:
+            tensor.copy_(twin)
         if written:
             notice(f"'{self.name}' overwrites its input, so it is not recomputed.")
         return output
+
+
+def _as_it_is(value: Any, depth: int = 6) -> Any:
+    """A copy of the containers and plain objects in it, around the same tensors."""
+    if not depth or isinstance(value, Tensor | Enum) or callable(value) or ismodule(value):
+        return value
+    inner = partial(_as_it_is, depth=depth - 1)
+    if type(value) in (tuple, list):
+        return type(value)(map(inner, value))
+    if type(value) is dict:
+        return {key: inner(each) for key, each in value.items()}
+    if not hasattr(value, "__dict__"):
+        return copy.copy(value) if isinstance(value, list | dict) else value
+    twin = copy.copy(value)
+    vars(twin).update(inner(vars(value)))
+    return twin
 
 
 class _Rewound:

@@ -1,5 +1,7 @@
 """Recomputed blocks give the results of a run that keeps its activations, eagerly and replayed."""
 
+from types import SimpleNamespace
+
 import lightning as L
 import pytest
 import torch
@@ -87,6 +89,29 @@ class Tangled(habits.Plain):
     network = Dense
 
 
+class Caching(nn.Module):
+    """Each block adds to an object that it is given and reads it back, as attention does with a cache of keys."""
+
+    class Appends(nn.Sequential):
+        def forward(self, x, cache):
+            cache.keys.append(super().forward(x))
+            return torch.stack(cache.keys).mean(0).tanh()
+
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(self.Appends(nn.Linear(8, 8), nn.Linear(8, 8)) for _ in range(2))
+
+    def forward(self, x):
+        cache = SimpleNamespace(keys=[])
+        for block in self.blocks:
+            x = block(x, cache)
+        return x[:, :2]
+
+
+class Cached(habits.Plain):
+    network, replayed = Caching, False
+
+
 def assert_alike(ours, stock, tolerance=2e-5):
     assert relative_error(flat(ours.state_dict()), flat(stock.state_dict())) < tolerance
     counts = [[int(each) for each in module.buffers() if each.dtype == torch.long] for module in (ours, stock)]
@@ -95,7 +120,7 @@ def assert_alike(ours, stock, tolerance=2e-5):
 
 
 @pytest.mark.parametrize("cuda_graph", [False, None], ids=["eager", "replayed"])
-@pytest.mark.parametrize("kind", [Stacked, Spectral, Chained, Tangled])
+@pytest.mark.parametrize("kind", [Stacked, Spectral, Cached, Chained, Tangled])
 def test_gradients_dropout_and_buffers_are_those_of_a_run_without_it(graphs, kind, cuda_graph):  # noqa: F811
     ours = fitted(harness.Trainer, kind, graphs, max_epochs=1, recompute=True, cuda_graph=cuda_graph)
     assert_alike(ours, fitted(L.Trainer, kind, graphs, max_epochs=1))
