@@ -117,6 +117,7 @@ def huge_png():
     ("content", "reason"),
     [
         (saved(Image.fromarray(GREY.astype(np.float32)), "TIFF"), "8 or 16 bits"),
+        (saved(Image.fromarray(GREY.astype(np.uint8)), "TIFF", tiffinfo={339: 2}), "signed"),
         *((with_bits(bits), "10, 12 or 14 bits") for bits in (10, 12, 14)),
         (saved(Image.effect_noise((99, 99), 50), "JPEG")[:900], "truncated"),
         (b"<svg xmlns='http://www.w3.org/2000/svg' width='9' height='9'/>", "it is SVG"),

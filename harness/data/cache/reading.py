@@ -107,10 +107,11 @@ def _with_pillow(content: bytes, enough_pixels: int | None) -> Picture:
 
 
 def _has_plain_bytes(image: Any) -> bool:
-    """Not deep, without one colour that stands for transparent, and not in a plane for each colour."""
+    """Not deep or signed, without one colour that stands for transparent, and not in a plane for each."""
     keyed = "transparency" in image.info and image.mode != "P"
     planes = {tile.args[0] for tile in image.tile}
-    return image.mode[0] not in "IF" and not keyed and len(planes) == 1
+    signed = 2 in getattr(image, "tag_v2", {}).get(ExifTags.Base.SampleFormat, ())
+    return image.mode[0] not in "IF" and not keyed and not signed and len(planes) == 1
 
 
 def _with_libvips(content: bytes, refusal: Exception) -> Picture:
