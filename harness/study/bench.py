@@ -24,6 +24,7 @@ from harness.precision.plugin import ModePrecision
 from harness.profiling.steps import Endless, endless, synchronized_clock
 from harness.run.run import Run
 from harness.step.hardware import tf32_in_use
+from harness.step.strategy import OwnsStep
 from harness.study.plan import Cell, Plan
 
 DEFAULT_SECONDS = 2.0
@@ -66,11 +67,12 @@ class Bench(StepTimer):
         require(hook, "Timing inference needs a predict_step or a validation_step.")
 
         method, pieces = getattr(module, str(hook)), getattr(module.trainer, "micro_batches", None)
+        replay = cast(OwnsStep, module.trainer.strategy).replay
         index = (0,)[: (method.__code__.co_argcount - 1 or 2) - 1]
         module.log = lambda *args, **kwargs: None  # type: ignore[method-assign]
 
         def step(batch: Any, *index: int) -> None:
-            with self.precision.forward_context():
+            with replay.replaying(), self.precision.forward_context():
                 module(batch[0]) if isinstance(module, Classifier) else method(batch, *index)
 
         @torch.no_grad()
