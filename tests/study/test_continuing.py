@@ -87,6 +87,7 @@ class Net(Regression):
 
 def test_a_study_never_pools_runs_of_other_code(capsys):
     Path("mine").mkdir()
+    Path("mine/__init__.py").touch()  # or a mine.py of an earlier test would come first
     for name, text in PROJECT.items():
         Path(name).write_text(text)
     line = "compare --model mine.net.Net --precision 32 --steps 2 --out out --repeats"
