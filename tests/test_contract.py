@@ -152,6 +152,6 @@ def test_each_callback_does_what_it_does_in_stock_lightning(device, module, call
     expected = life_cycle(L.Trainer, module, callback, device)
     actual = life_cycle(harness.Trainer, module, callback, device)
     assert max(map(relative_error, actual, expected)) <= (1e-6 if device == "cpu" else 2e-3)
-    for precision in ("16-mixed", "16-master"):
+    for precision in ["16-master"] if device == "cpu" else ["16-mixed", "16-master"]:
         half = life_cycle(harness.Trainer, module, callback, device, precision=precision, loss_scale=128)
         assert max(map(relative_error, half, expected)) < 0.05

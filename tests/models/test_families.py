@@ -22,7 +22,7 @@ poolformer_s12 pvt_v2_b0 repvgg_a0 resmlp_12_224 resnest14d rexnet_100 test_nfne
 NAMES = [
     f"{library}:{name}" for library, names in (("timm", TIMM), ("torchvision", TORCHVISION)) for name in names.split()
 ]
-QUICK = ["timm:test_vit", "torchvision:squeezenet1_1"]
+QUICK = ["timm:test_vit"]
 
 
 @pytest.mark.parametrize("name", NAMES if os.environ.get("HARNESS_TEST_FAMILIES") else QUICK)

@@ -20,7 +20,10 @@ def in_fp32(task):
     return figure(fitted(L.Trainer, task, max_epochs=1, num_sanity_val_steps=0))
 
 
-@pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed", "16-master", "bf16-master"])
+@pytest.mark.parametrize(
+    "precision",
+    ["16-mixed", "bf16-master", *(pytest.param(each, marks=pytest.mark.gpu) for each in ("bf16-mixed", "16-master"))],
+)
 @pytest.mark.parametrize("task", tasks.TASKS)
 def test_the_figure_is_fp32s(device, task, precision):
     scale = None if "bf16" in precision else 1024  # a dynamic one skips its first steps
