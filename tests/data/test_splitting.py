@@ -12,10 +12,12 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from harness import notices
+from harness.data.cache.frame import Frame
 from harness.data.interface import DataRequest
 from harness.data.module import ImageData
 from harness.data.sources.holdout import History, Strata, unpack_members
 from harness.errors import InputError
+from tests.helpers import write_images
 
 CLASSES = ["cat", "dog"]
 CHANGES = ("add", "remove", "rename", "relabel", "copy", "nest", "move the folder", "save anew")
@@ -204,3 +206,12 @@ def test_the_fingerprint_follows_bytes_and_labels_but_not_names():
     second = folder_fingerprint(root)
     add(root / "dog/0.png", 99)
     assert len({first, second, folder_fingerprint(root)}) == 3
+
+
+def test_with_random_crops_an_image_is_decoded_once_though_the_hold_out_has_another_frame(monkeypatch):
+    paths, read = [], Frame.read
+    monkeypatch.setattr(Frame, "read", lambda self, path: paths.append(path) or read(self, path))
+    root = write_images("pets", count=30, side=24)
+    splits = ImageData(str(root), image_size=8, random_crop=0.5, num_workers=0).dataset.splits
+    assert (len(splits["train"]), len(splits["val"])) == (54, 6)
+    assert len(paths) == len(set(paths)) == 60

@@ -90,7 +90,7 @@ def _identity(path: str) -> int:
         if stat.S_ISREG((status := os.stat(path)).st_mode):  # noqa: PTH116 - a Path for each file is slow
             with open(path, "rb", buffering=0) as file:  # noqa: PTH123
                 if status.st_size <= _SMALL:  # file_digest's buffer would cost more than the file
-                    return identity_of(file.read())
+                    return identity_of(file.read(status.st_size))
                 return int.from_bytes(hashlib.file_digest(file, "sha256").digest()[:8], "little")
     return 0
 

@@ -69,9 +69,9 @@ def read_picture(path: str, enough_pixels: int | None = None) -> Picture:
     """A JPEG with far more than `enough_pixels` is decoded at a half, a quarter or an eighth of its size."""
     try:
         with open(path, "rb", buffering=0) as file:  # noqa: PTH123 - a Path for each of a million files is slow
-            if os.fstat(file.fileno()).st_size > MAX_BYTES:
+            if (size := os.fstat(file.fileno()).st_size) > MAX_BYTES:
                 raise ValueError(f"it is over the limit of {MAX_BYTES // 2**30} GiB")
-            content = file.read()
+            content = file.read(size)
         with warnings.catch_warnings(action="ignore"):
             try:
                 picture = _with_pillow(content, enough_pixels)

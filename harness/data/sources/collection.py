@@ -19,7 +19,7 @@ from harness.data.cache.reading import UnreadableImage, read_picture
 from harness.data.interface import DataRequest
 from harness.data.samples import Dataset, Images, Split
 from harness.data.sources.copies import FORMAT, same_pictures
-from harness.data.sources.holdout import trained_on
+from harness.data.sources.holdout import Strata, trained_on
 from harness.data.sources.listing import Files
 from harness.data.sources.splitting import Division, Rows, SplitOptions, is_runs_own
 from harness.errors import require
@@ -57,9 +57,12 @@ class Collection:
         size = size or usual_size([files.paths[row] for row in self.rows.get("train", _all(self.rows))])
         frame = Frame(size, interpolation=self.needs.interpolation)
         frames = {name: frame.for_cropping() if crops and name == "train" else frame for name in self.rows}
-        images, pictures = self._decode_and_compare(frames)
+        parts = self.rows | self._likely_split() if crops else self.rows
+        images, pictures = self._decode_and_compare(parts, {name: frames.get(name, frame) for name in parts})
         division = Division(self.root, files, identities, pictures, self.rows, self.options, self.needs)
         self.rows = division.rows
+        if parts.keys() - frames.keys():
+            images["train"] = self._decode(self.rows["train"], frames["train"])
         if division.held_out:
             images["val"] = self._decode(self.rows["val"], frame) if crops else images["train"]
         if self.skipped:
@@ -73,7 +76,16 @@ class Collection:
         facts = (self._fingerprint(listed), division.held_out, len(self.skipped), members, files.task)
         return Dataset(files.classes, splits, *facts, division.left_out_table(), files.columns)
 
-    def _decode_and_compare(self, frames: dict[str, Frame]) -> tuple[dict[str, Images], np.ndarray]:
+    def _likely_split(self) -> Rows:
+        """As it will be if there are no copies, so that few images need decoding for both frames."""
+        options, pool = self.options, self.rows.get("train")
+        if pool is None or "val" in self.rows or self.files.groups or options.folds or not options.val_fraction:
+            return {}
+        identities = self.identities[pool]
+        held = options.held(Strata(identities, options.lots(identities), self.files.labels[pool], self.files.task))
+        return {"train": pool[~held], "val": pool[held]} if held.any() else {}
+
+    def _decode_and_compare(self, parts: Rows, frames: dict[str, Frame]) -> tuple[dict[str, Images], np.ndarray]:
         """Each split's images, and a number for each file that its copies share."""
         scored = len(self.rows) > 1 or self.options.val_fraction or self.options.folds
         thumbnails = bytearray() if "train" in self.rows and scored else None
@@ -82,7 +94,7 @@ class Collection:
             with suppress(OSError):  # other ranks wait here, then find the work done
                 held.enter_context(FileLock(stem.with_suffix(".lock")))
             for frame in dict.fromkeys(frames.values()):
-                wanted = _all({name: rows for name, rows in self.rows.items() if frames[name] == frame})
+                wanted = _all({name: rows for name, rows in parts.items() if frames[name] == frame})
                 decoded[frame] = self._decode(wanted, frame, thumbnails)
             if thumbnails is None:
                 pictures = np.unique(self.identities, return_inverse=True)[1]
