@@ -42,7 +42,7 @@ SELECTORS = {
     "weights_only": "false lets a checkpoint that you trust hold arbitrary Python objects.",
 }
 _WORDS = {"int": "a whole number", "float": "a number", "bool": "true or false", "str": "text", "list": "a list"}
-_WORDS["dict"] = "a mapping such as '{name: value}'"
+_WORDS["dict"] = "a mapping such as '{name: value}', in quotes and with a space after each colon"
 _ONLY_THE_TYPE = ("Expected a <class", "Expected a typing", "Expected a value", "Not a valid subclass")
 
 
@@ -186,10 +186,12 @@ def _explain(error: Exception, given: dict[str, str]) -> InputError:
             r"Expected a dot import path string: (.*)", r"there is no class '\1'. Give its full path.", cause
         )
         return InputError(f"{key}: {cause}"[:400].removeprefix(": "))
-    if key in given and not given[key].startswith("{") and "class_path" not in given[key]:
+    if key in given and message.count("Parser key") == 1 and "class_path" not in given[key]:
         kinds = re.findall(r"Expected a (?:<class '(?:\w+\.)*(\w+)'>|typing\.(Literal\[.*?\]))", message)
         expected = dict.fromkeys(_WORDS.get(name, literal) for name, literal in kinds if name in _WORDS or literal)
-        if expected:
-            wanted = " or ".join(expected).replace("Literal", "one of ")
+        wanted = " or ".join(expected).replace("Literal", "one of ")
+        if wanted and not ("Given value type: <class 'dict'>" in message and "dict[" in message.lower()):
             return InputError(f"{key} must be {wanted}, not '{given[key]}'.")
+        if "Union subtypes" in message:
+            return InputError(f"{key} cannot be '{given[key]}'. `--help-all` shows what it takes.")
     return InputError(message[:400])

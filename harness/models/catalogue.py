@@ -46,6 +46,8 @@ class Network:
         if not self.any_size:
             require(not kwargs, f"model.kwargs is for timm's and torchvision's networks. {self.name} takes none.")
             return self.build(classes)
+        for name in kwargs or ():  # YAML reads a:1 as a name without a value, which timm would pass over
+            require(str(name).isidentifier(), f"'{name}' in model.kwargs is no name. Put a space after each colon.")
         for name in (kwargs or {}).keys() & _SET_BY_OPTIONS.keys():
             raise InputError(f"model.kwargs cannot set {name}. Use {_SET_BY_OPTIONS[name]}.")
         try:

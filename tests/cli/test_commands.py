@@ -178,6 +178,8 @@ def test_later_options_win_and_a_saved_config_asks_for_the_same_run(capsys):
     [
         ("train", "Did you mean `harness fit`"),
         ("fit --precision fp16", "Did you mean '16-mixed'"),
+        ("fit --model.kwargs '{drop_rate:0.1}'", "must be a mapping .* a space after each colon"),
+        ("fit --trainer.max_epochs '{a: 1}'", "must be a whole number, not"),
         ("fit --epochs 3", "Did you mean --trainer.max_epochs"),
         ("fit --model resnet18", "Did you mean 'torchvision:resnet18' or 'timm:resnet18'"),
         ("fit --model resnet18.a1_in1k", "Did you mean 'timm:resnet18.a1_in1k'"),

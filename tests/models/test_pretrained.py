@@ -107,6 +107,7 @@ def test_each_network_brings_its_interpolation():
         ("torchvision:convnext_tiny", {"stochastic_depth": 0.1}, "Did you mean 'stochastic_depth_prob'"),
         ("timm:test_resnet", {"depth": 3}, "depth.*Check --model.kwargs"),
         ("timm:test_resnet", {"num_classes": 3}, "Use --model.num_classes"),
+        ("timm:test_resnet", {"drop_rate:0.1": None}, "a space after each colon"),
         ("vgg16", {"width": 3}, "takes none"),
     ],
 )
