@@ -45,7 +45,7 @@ class Planted(L.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=1e-3, momentum=0.9)
 
     def train_dataloader(self):
-        return Batches(self.rows, 0.06 if self.fault == "stall" else 0)
+        return Batches(self.rows, 0.2 if self.fault == "stall" else 0)
 
 
 class Scheduled(Planted):

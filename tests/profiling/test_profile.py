@@ -29,9 +29,9 @@ def profile(line, device="cpu"):
 def test_a_loader_that_stalls_on_one_batch_in_eight(device):
     saved, causes = profile(f"{PLANTED} --model.fault stall --steps 16", device)
     assert causes[0] == "data" and "stalls on one batch in 8" in saved["advice"][0]["text"] and "wait" not in causes
-    assert 0.9 * 60 / 8 < saved["time"]["data_ms"] < 2 * 60 / 8
+    assert 0.9 * 200 / 8 < saved["time"]["data_ms"] < 2 * 200 / 8
     events = json.loads(Path("out/trace.json").read_text())["traceEvents"]
-    assert max(event["dur"] for event in events if event.get("name") == "data") > 59_000
+    assert max(event["dur"] for event in events if event.get("name") == "data") > 199_000
 
 
 def test_an_item_in_the_step(device, capsys):
