@@ -5,10 +5,11 @@ from pathlib import Path
 
 from harness.cli.terminal import print_wrapped
 from harness.config.options import from_arguments, single
-from harness.crossval.folds import FINAL_CONFIG, PREDICTIONS, run_folds
+from harness.crossval.folds import FINAL_CONFIG, run_folds
 from harness.crossval.results import conclude
 from harness.data.interface import data_info
 from harness.errors import Interrupted
+from harness.export.table import TABLE
 from harness.files import made_folder
 from harness.report.render.page import PAGE
 from harness.report.render.tables import text_table
@@ -33,7 +34,7 @@ def main(command: str, arguments: Sequence[str]) -> int:
     print(f"\n{text_table(table.headers, table.rows)}\n")
     for line in (verdict.headline, *verdict.reasons):
         print_wrapped(line, "")
-    print(f"\nReport: {folder / PAGE}\nOut-of-fold predictions: {folder / PREDICTIONS}")
+    print(f"\nReport: {folder / PAGE}\nOut-of-fold predictions: {folder / TABLE}")
     print(f"To train the final model: harness fit --config {pasteable(folder / FINAL_CONFIG)}")
     return 0
 

@@ -17,6 +17,7 @@ from harness.config.options import Options, from_mapping, last, number, without
 from harness.config.yaml_text import dump_yaml
 from harness.data.module import ImageData
 from harness.errors import HarnessError, Interrupted, require
+from harness.export.table import TABLE
 from harness.files import write_json, write_text
 from harness.report.results import RESULTS, read_document
 from harness.run.folder import CONFIG, locked, read_summary
@@ -26,7 +27,6 @@ from harness.user_code import owner_of
 
 FORMAT = 1
 DEFAULT_FOLDS = 5
-PREDICTIONS = "predictions.csv"
 FINAL_CONFIG = "final.yaml"
 _ALONE_AND_QUIET = [("trainer.devices", 1), ("trainer.logger", False), ("trainer.enable_progress_bar", False)]
 _MAY_CHANGE = ("data.fold", "data.num_workers", "data.resident_mib", "name", "trainer.enable_progress_bar")
@@ -62,7 +62,7 @@ def run_folds(options: Options, folder: Path, announce: Callable[[Run], None]) -
             del run
             gc.collect()  # the next fold sizes its data by the free memory
             torch.cuda.empty_cache()
-            if not (place / "predicted" / PREDICTIONS).exists():
+            if not (place / "predicted" / TABLE).exists():
                 Run("predict", [("resume", str(place)), *_ALONE_AND_QUIET]).execute(place / "predicted")
     return record | {"folds": folds}
 

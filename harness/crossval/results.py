@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from harness.crossval.folds import PREDICTIONS, fold_folder
+from harness.crossval.folds import fold_folder
+from harness.export.table import TABLE
 from harness.files import replacing, write_json
 from harness.report.metrics import BEATS_CONSTANT, is_accuracy, is_own, stage_of, usual_metric
 from harness.report.render.page import PAGE, Section, write_page
@@ -100,13 +101,13 @@ def _table(summaries: list[dict[str, Any]], metrics: dict[str, Any]) -> Table:
 
 def _join_predictions(folder: Path, folds: int) -> None:
     """The cells are passed on as `predict` wrote them."""
-    with replacing(folder / PREDICTIONS) as file:
+    with replacing(folder / TABLE) as file:
         csv.writer(codecs.getwriter("utf-8-sig")(file)).writerows(_rows(folder, folds))
 
 
 def _rows(folder: Path, folds: int) -> Iterator[list[Any]]:
     for fold in range(folds):
-        with (fold_folder(folder, fold) / "predicted" / PREDICTIONS).open(encoding="utf-8-sig", newline="") as file:
+        with (fold_folder(folder, fold) / "predicted" / TABLE).open(encoding="utf-8-sig", newline="") as file:
             rows = csv.reader(file)
             image, *others = next(rows)
             yield from [[image, "fold", *others]] * (fold == 0)
