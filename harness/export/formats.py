@@ -67,7 +67,7 @@ def _load_program(path: Path, use_gpu: bool) -> Loaded:
     def run(inputs: Tensor) -> Any:
         return apply_to_collection(module(inputs.to(device)), Tensor, Tensor.cpu)
 
-    name = torch.cuda.get_device_name() if device == "cuda" else f"the CPU with {torch.get_num_threads()} thread(s)"
+    name = torch.cuda.get_device_name() if device == "cuda" else _cpu()
     return Loaded(run, json.loads(extra[_NOTES] or "{}"), f"torch {torch.__version__} on {name}")
 
 
@@ -96,12 +96,12 @@ def write_int8(source: Path, batches: Sequence[Tensor], notes: Notes, path: Path
 
 
 def _load_onnx(path: Path, use_gpu: bool) -> Loaded:
+    """Always on the CPU, which int8's operators are made for."""
     import onnxruntime
 
-    gpus = [each for each in onnxruntime.get_available_providers() if use_gpu and each == "CUDAExecutionProvider"]
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 3, torch.get_num_threads()
-    session = onnxruntime.InferenceSession(path, options, providers=[*gpus, "CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     name, notes = session.get_inputs()[0].name, {}
     for key, text in session.get_modelmeta().custom_metadata_map.items():
         with suppress(ValueError):  # another tool's entry
@@ -111,8 +111,11 @@ def _load_onnx(path: Path, use_gpu: bool) -> Loaded:
         outputs = [torch.from_numpy(output) for output in session.run(None, {name: inputs.numpy()})]
         return outputs[0] if len(outputs) == 1 else outputs
 
-    device = "the GPU" if session.get_providers()[0] in gpus else f"the CPU with {torch.get_num_threads()} thread(s)"
-    return Loaded(run, notes, f"onnxruntime {onnxruntime.__version__} on {device}")
+    return Loaded(run, notes, f"onnxruntime {onnxruntime.__version__} on {_cpu()}")
+
+
+def _cpu() -> str:
+    return f"the CPU with {torch.get_num_threads()} thread(s)"
 
 
 def write_weights(subject: Subject, dtype: torch.dtype, notes: Notes, path: Path) -> Callable[[Tensor], Any]:

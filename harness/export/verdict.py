@@ -111,7 +111,7 @@ def table(trial: Trial) -> Table:
     ]
     headers = ["Precision", metric, "Change (95%)", "Answers changed", "MiB", "Latency ms", "Samples/s"]
     runtime = trial.results[0].runtime
-    notes = [f"On {trial.samples:,} samples, with {runtime}."]
+    notes = [f"Every file was scored on {trial.samples:,} samples, and timed, with {runtime}."]
     if any(each.precision == "16-true" and each.file.lower().endswith(".onnx") for each in trial.results):
         notes.append("Where a processor lacks fp16 arithmetic, onnxruntime rounds the weights but computes in fp32.")
     return Table(headers, rows, notes)
