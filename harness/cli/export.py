@@ -34,7 +34,7 @@ def main(command: str, arguments: Sequence[str]) -> int:
     deployment = Deployment(without(options, ["out", "precision", "tolerance"]))
     subject, checkpoint, step = deployment.subject, deployment.origin.path or Path(), deployment.step
     batches = deployment.calibration() if load and {"16-true", "int8"} & set(precisions) else []
-    validation = deployment.validation() if compared else ()
+    validation, units = deployment.validation() if compared else ((), None)
     paths = {path.with_suffix(f".{each}{path.suffix}") if compared else path: each for each in precisions}
     origin, page, trial = {"checkpoint": checkpoint.name, "step": step}, path.with_suffix(".report.html"), None
     with staged(path.parent) as draft:
@@ -43,7 +43,7 @@ def main(command: str, arguments: Sequence[str]) -> int:
             use_gpu = single(options, "trainer.accelerator") != "cpu"
             with quietly():
                 files = {draft / file.name: load(draft / file.name, use_gpu) for file in paths}
-                trial = try_files(files, validation, subject.notes.get("task"), tolerance)
+                trial = try_files(files, validation, subject.notes.get("task"), tolerance, units)
             write_verdict(draft / page.name, trial, f"{path.stem}, from step {step:,}")
             results = {"format": RESULTS_FORMAT, "command": command, **origin, **document(trial)}
             write_json(draft / page.with_suffix(".json").name, results)

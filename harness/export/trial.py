@@ -62,9 +62,12 @@ class Trial:
         return -1 if self.task == "regression" else 1
 
 
-def try_files(files: dict[Path, Loaded], batches: Batches, task: str | None, tolerance: float | None) -> Trial:
-    """Without a `task`, the labels tell it."""
+def try_files(
+    files: dict[Path, Loaded], batches: Batches, task: str | None, tolerance: float | None, units: np.ndarray | None
+) -> Trial:
+    """Without a `task`, the labels tell it. The samples of one picture or group share a number in `units`."""
     sample, labels, answers = _answers(list(files.values()), batches)
+    units = np.arange(len(labels)) if units is None else np.unique(units, return_inverse=True)[1]
     if task == "single_label" and labels.ndim == 2:  # one-hot
         labels, *answers = (each.argmax(dim=1) for each in (labels, *answers))
     task = "single_label" if labels.ndim == 1 else task or ("multi_label" if _are_marks(labels) else "regression")
@@ -79,10 +82,11 @@ def try_files(files: dict[Path, Loaded], batches: Batches, task: str | None, tol
         result.metric = _metric(task, own, labels)
     if tolerance is None:
         tolerance = _TOLERANCE * (results[0].metric if task == "regression" else 1)
-    trial = Trial(task, name, len(labels), tolerance, _beats_constant(task, answers[0], labels), results)
+    trial = Trial(task, name, len(labels), tolerance, _beats_constant(task, answers[0], labels, units), results)
     for result, own in zip(results[1:], answers[1:], strict=True):
         result.changed, mean = _changed(task, own, answers[0], labels), result.metric - results[0].metric
-        ends = _change_range(task, own, answers[0], labels) if own.isfinite().all() else [-trial.sign * math.inf] * 2
+        sound = own.isfinite().all()
+        ends = _change_range(task, own, answers[0], labels, units) if sound else [-trial.sign * math.inf] * 2
         worst, best = sorted(trial.sign * end for end in ends)
         result.change = Interval(mean, *ends)
         result.safe = True if worst >= -tolerance else None if best >= -tolerance else False
@@ -113,9 +117,9 @@ def _are_marks(labels: Tensor) -> bool:
     return bool(((labels == 0) | (labels == 1)).all())
 
 
-def _beats_constant(task: str, answers: Tensor, labels: Tensor) -> bool:
+def _beats_constant(task: str, answers: Tensor, labels: Tensor, units: np.ndarray) -> bool:
     choices = answers.clamp(min=0) if task == "single_label" else answers >= 0.5 if task == "multi_label" else answers
-    return Answers(task, labels.numpy(), choices.numpy(), np.empty(0), answers.numpy()).beats_constant()
+    return Answers(task, labels.numpy(), choices.numpy(), np.empty(0), answers.numpy(), units).beats_constant()
 
 
 def _metric(task: str, answers: Tensor, labels: Tensor) -> float:
@@ -140,27 +144,29 @@ def _changed(task: str, answers: Tensor, baseline: Tensor, labels: Tensor) -> fl
     return differs.reshape(len(differs), -1).any(dim=1).double().mean().item()
 
 
-def _change_range(task: str, answers: Tensor, baseline: Tensor, labels: Tensor) -> list[float]:
-    """The 95% interval of the paired change in the metric."""
-    count = len(labels)
+def _change_range(task: str, answers: Tensor, baseline: Tensor, labels: Tensor, units: np.ndarray) -> list[float]:
+    """The 95% interval of the paired change in the metric. A unit's answers change together, so it is one draw."""
+    sizes = np.bincount(units)
+    count = len(sizes)
     if task == "multi_label":
-        draws = torch.randint(count, (_RESAMPLES, count), generator=torch.Generator().manual_seed(0))
+        random, each = np.random.default_rng(0), np.arange(len(units))
+        draws = (np.bincount(random.integers(count, size=count), minlength=count) for _ in range(_RESAMPLES))
         centre, *resampled = (
             _metric(task, answers[at], labels[at]) - _metric(task, baseline[at], labels[at])
-            for at in (torch.arange(count), *draws)
+            for at in (each, *(each.repeat(times[units]) for times in draws))
         )
         # No resampling shows a change that none of these samples happened to have.
-        margin = 1.96 * math.hypot(torch.tensor(resampled).nan_to_num().std().item(), math.sqrt(2) / (count + 2))
+        margin = 1.96 * math.hypot(np.nan_to_num(resampled).std(ddof=1), math.sqrt(2) / (count + 2))
         return [centre - margin, centre + margin]
-    differences = _sample_scores(task, answers, labels) - _sample_scores(task, baseline, labels)
-    if task == "regression":
-        centre = differences.mean().item()
-        margin = float(stdtrit(count - 1, 0.975)) * differences.std().item() / count**0.5 if count > 1 else math.inf
-        return [centre - margin, centre + margin]
-    # Bonett and Price's interval for paired shares, which stays honest when few answers change.
-    won, lost = (((differences == side).sum().item() + 1) / (count + 2) for side in (1, -1))
-    margin = 1.96 * math.sqrt((won + lost - (won - lost) ** 2) / (count + 2))
-    return [max(-1, won - lost - margin), min(1, won - lost + margin)]
+    changes = np.bincount(units, _sample_scores(task, answers, labels) - _sample_scores(task, baseline, labels))
+    if task == "single_label":  # Bonett and Price add a win and a loss, which keeps it honest when few answers change
+        changes, sizes = np.append(changes, [sizes.mean(), -sizes.mean()]), np.append(sizes, [sizes.mean()] * 2)
+    centre = float(changes.sum() / sizes.sum())
+    error = float(np.linalg.norm(changes - centre * sizes) / sizes.sum())
+    if task == "single_label":
+        return [max(-1, centre - 1.96 * error), min(1, centre + 1.96 * error)]
+    margin = float(stdtrit(count - 1, 0.975)) * error * math.sqrt(count / (count - 1)) if count > 1 else math.inf
+    return [centre - margin, centre + margin]
 
 
 def _measure(files: dict[Path, Loaded], sample: Tensor) -> list[Result]:

@@ -22,7 +22,8 @@ _NAMED_LAYERS = 8
 _GAIN = 1.15  # in size or speed. Timings vary by nearly as much.
 _METHOD = (
     "Each saved file was loaded in its runtime and given the same validation samples. Changes are paired with fp32's, "
-    "sample by sample, and the ranges are 95% intervals. A file is safe if its whole interval is within the tolerance, "
+    "sample by sample, and the ranges are 95% intervals, in which a group or a picture's copies are one draw. "
+    "A file is safe if its whole interval is within the tolerance, "
     "and the smallest safe file is the one to ship. Latency is the median time of one sample, and throughput is that "
     f"of batches of {THROUGHPUT_BATCH}, both from decoded pixels. Another device may rank the speeds differently."
 )

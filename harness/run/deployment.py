@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.utilities.model_helpers import is_overridden
@@ -87,8 +88,8 @@ class Deployment:
         chosen = torch.randperm(len(split), generator=torch.Generator().manual_seed(0))[:_CALIBRATION]
         return [images for images, _ in split.batches(split.rows[chosen], _BATCH)]
 
-    def validation(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """Batches of inputs and labels. It fails at once if there are none."""
+    def validation(self) -> tuple[Iterator[tuple[Tensor, Tensor]], np.ndarray | None]:
+        """Batches of inputs and labels, and any `Split.units`. It fails at once if there are none."""
         advice = "A verdict needs a validation set with labels. Without one, export one precision at a time."
         if self._images.describe():
             split = next(
@@ -96,11 +97,11 @@ class Deployment:
             )
             require(split, advice)
             assert split is not None
-            return split.batches(split.rows, _BATCH)
+            return split.batches(split.rows, _BATCH), split.units
         owner = self._data or self._module
         require(is_overridden("val_dataloader", owner), advice)
         loader = owner.val_dataloader()
-        return map(_as_pair, loader[0] if isinstance(loader, list | tuple) else loader)
+        return map(_as_pair, loader[0] if isinstance(loader, list | tuple) else loader), None
 
 
 def _as_pair(batch: Any) -> tuple[Tensor, Tensor]:

@@ -91,12 +91,17 @@ def test_timm_loads_the_weights_of_a_network_with_its_own_arguments():
     assert notes["interpolation"] == network.pretrained_cfg["interpolation"]
 
 
-def compared(task, labels, *answers, size=100):
+@pytest.fixture(autouse=True)
+def brief_timing(monkeypatch):
+    monkeypatch.setattr(trial, "_ROUND_S", 0)
+
+
+def compared(task, labels, *answers, size=100, units=None):
     files = {}
     for precision, outputs in zip(("32", "int8"), answers, strict=True):
         Path(precision).write_bytes(b"x" * (400 if precision == "32" else size))
         files[Path(precision)] = Loaded(outputs.__getitem__, {"precision": precision}, "")
-    return trial.try_files(files, [(torch.arange(len(labels)), labels)], task, None)
+    return trial.try_files(files, [(torch.arange(len(labels)), labels)], task, None, units)
 
 
 @pytest.mark.parametrize(
@@ -111,6 +116,18 @@ def test_verdicts(count, spoilt, use, words):
     assert (found.results[1].changed, found.results[1].change.mean) == pytest.approx((spoilt / count, -spoilt / count))
     constant = torch.eye(2)[0 * labels]
     assert "constant answer" in judge(compared("single_label", labels, constant, constant)).headline
+
+
+@pytest.mark.parametrize("task", ["single_label", "multi_label", "regression"])
+def test_more_pictures_of_the_same_patients_are_no_further_evidence(task):
+    truth = torch.tensor([[1.0, -1], [-1, 1]]).repeat(8, 1)
+    wide, narrow = (0.4 * torch.cat([-truth[:wrong], truth[wrong:]]) for wrong in (5, 7))
+    labels = {"single_label": truth.argmax(dim=1), "multi_label": (truth > 0).float(), "regression": truth}[task]
+    columns, units = (labels, wide, narrow), np.arange(16).repeat(30)
+    patients = compared(task, *columns)
+    grouped, apart = (compared(task, *(each[units] for each in columns), units=given) for given in (units, None))
+    assert grouped.results[1].change == pytest.approx(patients.results[1].change, abs=1e-6)
+    assert (patients.learnt, grouped.learnt, apart.learnt) == (False, False, True)
 
 
 def test_as_many_samples_as_it_asks_for_settle_the_question():
