@@ -198,6 +198,11 @@ class ImageData(LightningDataModule, DataInfo):
         return [(float(each.mean()), float(each.std(correction=0)) or 1.0) for each in numbers]
 
     @property
+    def exact_targets(self) -> bool:
+        """Tells the precision not to round them as it does the images."""
+        return self.dataset.task == "regression"
+
+    @property
     def _predicted(self) -> Split:
         """A fold predicts its own images."""
         names = ("predict", *["val"] * bool(self.splitting.folds), "test", "val", "train")

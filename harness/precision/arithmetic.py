@@ -35,7 +35,7 @@ class Arithmetic:
         self._emulating = False
 
     @contextmanager
-    def applied_to(self, module: nn.Module, keep_fp32: Sequence[str]) -> Iterator[None]:
+    def applied_to(self, module: nn.Module, keep_fp32: Sequence[str], wide_targets: bool = False) -> Iterator[None]:
         kept, mode = find_kept(module, keep_fp32), self.mode
         with ExitStack() as undo:
             if self._weights != torch.float32:
@@ -45,7 +45,7 @@ class Arithmetic:
                     undo.callback(module.float)
             if mode.half:
                 # An fp32 tensor among half ones widens what it touches, and autocast narrows that again.
-                self._autocast = mode.autocast or bool(kept.tensors)
+                self._autocast = mode.autocast or bool(kept.tensors) or wide_targets
                 if self._autocast:
                     undo.callback(apply_rules(self.device_type, spare_constants=mode.masters))
                 in_fp32 = partial(run_in_fp32, self.device_type)

@@ -56,7 +56,7 @@ class ModePrecision(Precision):
         self.copies: WorkingCopies | None = None
         self.scaler: ScalerView | None = None
         self.shards: Any = None  # set while the module is sharded
-        self.in_pieces = self.in_backward = self._autograd_adds = self._gradients_read = False
+        self.in_pieces = self.in_backward = self._autograd_adds = self._gradients_read = self._exact_targets = False
         self._arithmetic: Arithmetic | None = None
         self._hooks: TrueGradientHooks | None = None
         self._undo = ExitStack()
@@ -70,7 +70,11 @@ class ModePrecision(Precision):
         self.trainer = module.trainer
         self.device = self.trainer.strategy.root_device
         self._arithmetic = Arithmetic(self.mode, self.device.type)
-        self._undo.enter_context(self._arithmetic.applied_to(module, self.keep_fp32))
+        # A Classifier keeps its loss in fp32 itself. Another module must be helped to mix fp32 targets with the rest.
+        own, data = getattr(module, "exact_targets", False), getattr(self.trainer, "datamodule", None)
+        wide_targets = not own and self.mode.half and getattr(data, "exact_targets", False)
+        self._exact_targets = own or wide_targets
+        self._undo.enter_context(self._arithmetic.applied_to(module, self.keep_fp32, wide_targets))
         self.copies = WorkingCopies(self.compute_dtype) if self.mode.autocast else None
         return module
 
@@ -124,7 +128,7 @@ class ModePrecision(Precision):
     def convert_input(self, data: Any) -> Any:
         if self.weights_dtype == torch.float32:
             return data
-        if getattr(self.trainer.lightning_module, "exact_targets", False) and isinstance(data, tuple | list):
+        if self._exact_targets and isinstance(data, tuple | list):
             return [*cast_floats(data[:1], self.weights_dtype), *data[1:]]
         return cast_floats(data, self.weights_dtype)
 

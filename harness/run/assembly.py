@@ -81,7 +81,7 @@ def build_module(
         built = choice.build(**own, **({"num_classes": _count_classes(data)} if config.fills_num_classes else {}))
         if not config.wraps_network:
             data_info(data).predicts_pairs = _predicts_from_pairs(built)
-            _mention_labels(data, config)
+            _mention_labels(data)
             return built
         recipe = {name: value for name, value in arguments.items() if name not in own}
         module = Classifier(
@@ -104,16 +104,9 @@ def _task_of(described: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]
     return {"task": task, "target_scale": given.get("target_scale") or described.get("target_scale")}
 
 
-def _mention_labels(data: LightningDataModule | None, config: Config) -> None:
+def _mention_labels(data: LightningDataModule | None) -> None:
     """What a user's own module may not expect of ours."""
-    if not isinstance(data, ImageData):
-        return
-    if data.dataset.task == "regression" and config.mode.half and config.mode.weights != "float32":
-        notice(
-            f"In {config.mode.name}, Lightning rounds your module's targets as it does the images. To keep them exact, "
-            "use a mixed or master mode, or give the network alone as --model."
-        )
-    if data.dataset.task == "single_label" and data.augmentation.mixes:
+    if isinstance(data, ImageData) and data.dataset.task == "single_label" and data.augmentation.mixes:
         notice(
             "With --data.mixup or --data.cutmix, training labels are probabilities of shape [batch, classes]. "
             "cross_entropy takes them, but torchmetrics' Accuracy and its kin then report 0 or nonsense. "

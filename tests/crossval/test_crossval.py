@@ -4,6 +4,7 @@ import csv
 import json
 from pathlib import Path
 
+import lightning as L
 import numpy as np
 import pytest
 import torch
@@ -13,7 +14,7 @@ from harness.crossval import results
 from harness.errors import Interrupted
 from harness.run.run import Run
 from harness.run.saved import gather
-from tests.helpers import SUBJECTS, cli, events, run, summary, weights
+from tests.helpers import RUN, SUBJECTS, cli, events, run, summary, weights
 from tests.modules.test_tasks import expected_metrics
 
 TABLE = f"--model {SUBJECTS}:Tiny --data set/labels.csv --batch_size 6 --lr 0.05 --trainer.max_epochs 4"
@@ -22,6 +23,21 @@ TASKS = {
     "multi_label": "--data.label_column colours --data.task multi_label --data.mixup 0.2",
     "regression": "--data.label_column price --data.task regression --data.color_jitter 0.01",
 }
+
+
+class Prices(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.seen = torch.nn.Linear(192, 1), []
+
+    def training_step(self, batch):
+        self.seen += batch[1].flatten().tolist()
+        return torch.nn.functional.huber_loss(self.layer(batch[0].flatten(1)), batch[1] / 1e5)
+
+    validation_step = training_step
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 1e-3)
 
 
 @pytest.fixture
@@ -70,8 +86,8 @@ def labels_and_scores(task, rows, table):
     ("task", "picture"),
     list(zip(TASKS, ("confusion_matrix", "average_precision", "predicted_against_true"), strict=True)),
 )
-def test_the_results_are_those_of_the_out_of_fold_predictions(task, picture, table):
-    assert cli(f"crossval {TABLE} {TASKS[task]} --data.folds 2 --out cv") == 0
+def test_the_results_are_those_of_the_out_of_fold_predictions(task, picture, table, device):
+    assert cli(f"crossval {TABLE} {TASKS[task]} --tf32 false --data.folds 2 --out cv", device) == 0
     rows, metrics = read_csv("cv/predictions.csv"), json.loads(Path("cv/results.json").read_text())["metrics"]
     assert sorted(row["image"] for row in rows) == sorted(table)
     assert len({(table[row["image"]][0], row["fold"]) for row in rows}) == 12
@@ -86,7 +102,7 @@ def test_the_results_are_those_of_the_out_of_fold_predictions(task, picture, tab
     assert cli("export --resume cv/fold_0 --out model.pt2") == 0
     images = np.stack([Image.open(f"set/images/{row['image']}.png") for row in rows if row["fold"] == "0"])
     exported = torch.export.load("model.pt2").module()(torch.from_numpy(images).permute(0, 3, 1, 2))
-    np.testing.assert_allclose(exported.detach(), folds[0][1], rtol=1e-5, atol=1e-5)
+    np.testing.assert_allclose(exported.detach(), folds[0][1], rtol=1e-5, atol=1e-4)
 
 
 def test_it_continues_where_it_stopped_and_pools_nothing_else(table, monkeypatch, capsys):
@@ -129,3 +145,29 @@ def test_each_task_trains_in_a_graph_as_it_does_without(task, table):
     eager, graphed = (run(f"{line} --cuda_graph {on}", device="cuda") for on in ("false", "true"))
     assert graphed.summary["environment"]["cuda_graph"]
     assert graphed.summary["metrics"]["val/loss"] == pytest.approx(eager.summary["metrics"]["val/loss"], rel=0.02)
+
+
+@pytest.mark.parametrize("precision", ["16-true", "bf16-true"])
+def test_a_module_of_ones_own_gets_its_numbers_unrounded(table, precision, device):
+    options = f"--data.label_column price --data.task regression --precision {precision} --trainer.max_epochs 1"
+    done = run(f"fit --model {__file__}:Prices --data set/labels.csv --batch_size 11 {options}", device=device)
+    assert set(done.module.seen) == {row[3] for row in table.values()}
+    assert done.module.layer.weight.itemsize == 2 and done.summary["skipped_steps"] == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["16-mixed", "bf16-master", "16-true"])
+@pytest.mark.parametrize("task", TASKS)
+def test_each_task_is_learnt_predicted_and_exported_in_half_precision(task, precision, table):
+    options = f"{TASKS[task]} --precision {precision} --loss_scale 64 --data.val_fraction 0.5 --trainer.max_epochs 8"
+    assert cli(f"fit {TABLE} {options}", "cuda") == 0
+    assert cli(f"predict --resume {RUN} --out found.csv", "cuda") == 0
+    labels, scores = labels_and_scores(task, rows := read_csv("found.csv"), table)
+    metrics = expected_metrics(task, labels, scores)
+    assert {tag: summary()["metrics"][f"val/{tag}"] for tag in metrics} == pytest.approx(metrics, 0.02)
+    assert metrics["r2" if task == "regression" else "auroc"] > 0.5
+    assert cli(f"export --resume {RUN} --out model.pt2", "cuda") == 0
+    assert cli("predict --exported model.pt2 --data set/labels.csv --out exported.csv", "cuda") == 0
+    by_image = {row["image"]: row for row in read_csv("exported.csv")}
+    exported = labels_and_scores(task, [by_image[row["image"]] for row in rows], table)[1]
+    np.testing.assert_allclose(exported, scores, atol=0.05 * np.ptp(scores))

@@ -11,7 +11,9 @@ from PIL import Image
 from torchvision.transforms import RandomResizedCrop, v2
 from torchvision.transforms.v2 import functional as reference
 
+from harness import notices
 from harness.data import module
+from harness.data.batches import augment
 from harness.data.batches.transforms import (
     Mix,
     blend_weights,
@@ -26,6 +28,7 @@ from harness.data.cache.frame import Frame
 from harness.data.interface import DataRequest
 from harness.data.module import ImageData
 from harness.errors import InputError
+from harness.optim import tables
 from tests.helpers import flat, relative_error, run, write_images
 
 EVERYTHING = {"random_crop": 0.2, "color_jitter": 0.4, "mixup": 0.5, "cutmix": 1, "flip": True, "shift": 1, "cutout": 2}
@@ -153,6 +156,25 @@ def test_batches_written_in_place_are_the_same(epoch, device, options):
     torch.testing.assert_close(made, epoch(**options), rtol=0, atol=0.06, check_dtype=False)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernel", ["prepare_batch", "resize_crops"])
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_kernel_that_fails_in_the_middle_of_an_epoch_gives_way_to_torch(epoch, kernel, in_place, monkeypatch):
+    options, real, launches = {"random_crop": 0.2, "flip": True}, getattr(augment.kernels(), kernel), iter(range(3))
+
+    class Failing:
+        def __getitem__(self, grid):
+            return None if next(launches, None) is None else real[grid]
+
+    expected = epoch("cuda", **options)
+    monkeypatch.setattr(tables, "_failures", dict(tables._failures))
+    monkeypatch.setattr(augment.kernels(), kernel, Failing())
+    with notices.collected() as said:
+        made = epoch("cuda", needs={"in_place": in_place}, **options)
+    assert len(said) == 1 and said[0].startswith("Triton cannot run here")
+    torch.testing.assert_close(made, expected, rtol=0, atol=1.01 / 255 / 0.25)
+
+
 def test_a_transform_gets_pixels_in_the_unit_range_before_normalisation(epoch):
     options = {"flip": True, "shift": 2, "cutout": 3, "mean": [0.1, 0.2, 0.3], "std": [0.5, 0.6, 0.7]}
     torch.testing.assert_close(epoch(needs={"transform": torch.nn.Identity()}, **options), epoch(**options))
@@ -177,8 +199,8 @@ def test_a_large_sideways_photograph_is_kept_upright_and_whole():
 @pytest.mark.parametrize("resident_mib", [0, 100])
 def test_replayed_steps_get_the_batches_of_eager_ones(resident_mib):
     write_images("pets", count=50, side=40)
-    augment = " ".join(f"--data.{name} {value}" for name, value in EVERYTHING.items())
-    line = f"fit --data pets --batch_size 8 --lr 0.001 --tf32 false --trainer.max_epochs 2 {augment}"
+    options = " ".join(f"--data.{name} {value}" for name, value in EVERYTHING.items())
+    line = f"fit --data pets --batch_size 8 --lr 0.001 --tf32 false --trainer.max_epochs 2 {options}"
     eager = run(f"{line} --cuda_graph false", device="cuda")
     replayed = run(f"{line} --cuda_graph true --data.resident_mib {resident_mib}", device="cuda")
     assert replayed.summary["data"]["read_from"] == ("device" if resident_mib else "cache")
