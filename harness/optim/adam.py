@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from harness.errors import require
-from harness.optim.one_pass import Copies, Group, OnePassOptimizer, parameters_of
+from harness.optim.one_pass import Group, Kernel, OnePassOptimizer, parameters_of
 from harness.optim.tables import address_table, launch
 
 
@@ -78,12 +78,6 @@ class FusedAdam(OnePassOptimizer):
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)
 
-    def update(
-        self, divisor: Tensor | None, skip: Tensor | None, write_back: bool = True, copies: Copies | None = None
-    ) -> None:
-        super().update(divisor, skip, write_back, copies)
-        self._show_group_steps()
-
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads its own state, torch.optim.Adam's or AdamW's, or apex's."""
         groups, state = [], {}
@@ -96,28 +90,19 @@ class FusedAdam(OnePassOptimizer):
             for index in set(saved["params"]) & set(state_dict["state"]):
                 state[index] = {"step": saved.get("step"), **state_dict["state"][index]}
         super().load_state_dict({**state_dict, "param_groups": groups, "state": state})
-        self._show_group_steps()
-
-    def _show_group_steps(self) -> None:
-        """Steps are counted per parameter, as in torch. Code written for apex reads the group's."""
-        for group in self.param_groups:
-            if state := next(filter(None, map(self.state.get, group["params"])), None):
-                group["step"] = state["step"]
 
     def _moments(self, group: Group) -> tuple[str, ...]:
         return ("exp_avg", "exp_avg_sq")
 
     def _state_of(self, group: Group, param: Tensor) -> dict[str, Tensor]:
         state = super()._state_of(group, param)
-        if "step" not in state:
-            state["step"] = torch.zeros((), dtype=torch.float32, device=param.device)
-        elif state["step"].device != param.device:
-            state["step"] = state["step"].to(param.device)
+        step = state["step"] if "step" in state else torch.zeros((), dtype=torch.float32, device=param.device)
+        state["step"] = step.to(param.device)
+        if "adam_w_mode" in group:  # Steps are counted per parameter, as in torch. Code for apex reads the group's.
+            group["step"] = next(filter(None, map(self.state.get, group["params"])))["step"]
         return state
 
-    def _kernel_arguments(
-        self, group: Group, params: list[Tensor], skip: Tensor | None
-    ) -> tuple[str, tuple, Tensor | None] | None:
+    def _call_kernel(self, kernel: Kernel, group: Group, params: list[Tensor], skip: Tensor | None) -> bool:
         beta1, beta2 = map(float, group["betas"])
         device = params[0].device
         steps = address_table(tuple([self.state[param]["step"].data_ptr() for param in params]), device)
@@ -126,13 +111,12 @@ class FusedAdam(OnePassOptimizer):
             math.log(beta) if beta and group.get("bias_correction", True) else _LOG_OF_ZERO for beta in (beta1, beta2)
         ]
         if not launch("advance_steps", len(params), device, steps, corrections, skip, *logs, num_warps=1):
-            return None
+            return False
         numbers = (beta1, 1 - beta1, beta2, 1 - beta2, float(group["eps"]))
-        return "adamw" if _decoupled(group) else "adam", numbers, corrections
-
-    def _take_back(self, params: list[Tensor], skip: Tensor | None) -> None:
-        for param in params:
-            self.state[param]["step"] -= 1 if skip is None else (skip == 0).float()
+        if not (done := kernel("adamw" if _decoupled(group) else "adam", numbers, corrections)):
+            for param in params:
+                self.state[param]["step"] -= 1 if skip is None else (skip == 0).float()
+        return done
 
     def _update(self, group: Group, state: dict[str, Tensor], weight: Tensor, grad: Tensor) -> None:
         (beta1, beta2), decay = group["betas"], group["weight_decay"]

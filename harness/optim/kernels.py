@@ -107,32 +107,6 @@ def advance_steps(steps, corrections, skip, LOG_BETA1: tl.float64, LOG_BETA2: tl
 
 
 @triton.jit
-def _read(
-    weight_at, grad_at, master_at, mask, divisor, MASTERS: tl.constexpr, FOLLOW: tl.constexpr, WRITE_BACK: tl.constexpr
-):
-    """The fp32 weight and the unscaled gradient."""
-    grad = tl.load(grad_at, mask).to(tl.float32)
-    if divisor is not None:
-        grad *= 1.0 / tl.load(divisor)
-        if WRITE_BACK:
-            tl.store(grad_at, grad.to(grad_at.dtype.element_ty), mask)
-    if MASTERS:
-        weight = tl.load(master_at, mask)
-        if FOLLOW:
-            weight = _followed(weight, tl.load(weight_at, mask))
-    else:
-        weight = tl.load(weight_at, mask).to(tl.float32)
-    return weight, grad
-
-
-@triton.jit
-def _write(weight_at, master_at, weight, mask, MASTERS: tl.constexpr):
-    if MASTERS:
-        tl.store(master_at, weight, mask)
-    tl.store(weight_at, weight.to(weight_at.dtype.element_ty), mask)
-
-
-@triton.jit
 def _decayed(weight, decay):
     """A weight that is infinite, as in a mask, stays so."""
     return tl.where(tl.abs(weight) == float("inf"), 0.0, decay * weight)
@@ -178,12 +152,21 @@ def _update_chunk(
     WRITE_BACK: tl.constexpr,
 ):
     weight_at, grad_at, master_at, first_at, second_at = at
-    weight, grad = _read(weight_at, grad_at, master_at, mask, divisor, MASTERS, FOLLOW, WRITE_BACK)
+    grad = tl.load(grad_at, mask).to(tl.float32)
+    if divisor is not None:
+        grad *= 1.0 / tl.load(divisor)
+        if WRITE_BACK:
+            tl.store(grad_at, grad.to(grad_at.dtype.element_ty), mask)
+    weight = tl.load(master_at if MASTERS else weight_at, mask).to(tl.float32)
+    if FOLLOW:
+        weight = _followed(weight, tl.load(weight_at, mask))
     if RULE == "adam" or RULE == "adamw":
         weight = _adam(weight, grad, first_at, second_at, mask, lr, decay, numbers, corrections, RULE == "adamw")
     else:
         weight = _sgd(weight, grad, first_at, mask, lr, decay, numbers[0], RULE != "sgd", RULE == "nesterov")
-    _write(weight_at, master_at, weight, mask, MASTERS)
+    if MASTERS:
+        tl.store(master_at, weight, mask)
+    tl.store(weight_at, weight.to(weight_at.dtype.element_ty), mask)
 
 
 @triton.jit

@@ -11,10 +11,12 @@ from torch.optim import Optimizer
 from harness.internals.distributed import local
 from harness.internals.pytorch import SkipsByItself, lasting_like
 from harness.optim.passes import followed, placed_like
-from harness.optim.tables import Batch, Row, capturing, group_rows
+from harness.optim.tables import NOT_WARMED_UP, Batch, Row, capturing, group_rows
 
 Group = dict[str, Any]
 Copies = Mapping[Tensor, Tensor]
+# Takes the kernel's rule, the rule's own numbers, and each tensor's bias corrections. False if Triton fails.
+Kernel = Callable[[str, tuple, Tensor | None], bool]
 _FORM = attrgetter("dtype", "shape")
 
 
@@ -25,7 +27,7 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 class OnePassOptimizer(SkipsByItself, Optimizer):
     """Keeps its moments in fp32 whatever the parameters' dtype, and updates fp32 masters where it has them.
 
-    A subclass names its moments and gives its arithmetic twice: as kernel arguments, and in torch operations.
+    A subclass names its moments and gives its arithmetic twice: as a call of the kernel, and in torch operations.
     """
 
     def __init__(self, params: Any, defaults: Group) -> None:
@@ -39,14 +41,9 @@ class OnePassOptimizer(SkipsByItself, Optimizer):
     def _moments(self, group: Group) -> tuple[str, ...]:
         raise NotImplementedError
 
-    def _kernel_arguments(
-        self, group: Group, params: list[Tensor], skip: Tensor | None
-    ) -> tuple[str, tuple, Tensor | None] | None:
-        """The kernel's rule, the rule's own numbers, and each tensor's bias corrections. None if Triton fails."""
+    def _call_kernel(self, kernel: Kernel, group: Group, params: list[Tensor], skip: Tensor | None) -> bool:
+        """If it returns false, nothing has changed."""
         raise NotImplementedError
-
-    def _take_back(self, params: list[Tensor], skip: Tensor | None) -> None:
-        """Undoes what `_kernel_arguments` did, since the kernel could not run."""
 
     def _update(self, group: Group, state: dict[str, Tensor], weight: Tensor, grad: Tensor) -> None:
         """Updates `state` and the full-precision `weight` in place, leaving `grad` as it is."""
@@ -57,7 +54,7 @@ class OnePassOptimizer(SkipsByItself, Optimizer):
         for name in self._moments(group):
             if state.get(name) is None:
                 if capturing(param.device):
-                    raise RuntimeError("Run one step eagerly before capturing it in a CUDA graph.")
+                    raise RuntimeError(NOT_WARMED_UP)
                 state[name] = lasting_like(param, torch.promote_types(param.dtype, torch.float32)).zero_()
         return state
 
@@ -138,29 +135,26 @@ class OnePassOptimizer(SkipsByItself, Optimizer):
         skip: Tensor | None,
         write_back: bool,
     ) -> bool:
-        members = [params[number] for number in batch.members]
-        if (arguments := self._kernel_arguments(group, members, skip)) is None:
-            return False
-        rule, numbers, corrections = arguments
-        weights, grads, *state = batch.tables()
-        has_masters = len(state) > len(self._moments(group))
-        masters = state.pop() if has_masters else weights
-        firsts, seconds = [*state, weights, weights][:2]
-        lr = group["lr"]
+        members, lr = [params[number] for number in batch.members], group["lr"]
         lr_at = lr if isinstance(lr, Tensor) and lr.device == batch.device else None
-        done = batch.launch(
-            "update",
-            *(weights, grads, masters, firsts, seconds, corrections),
-            *(lr_at, float(lr) if lr_at is None else 0.0, float(group["weight_decay"]), numbers, divisor, skip),
-            RULE=rule,
-            GRAD_DTYPE=batch.dtypes[1],
-            MASTERS=has_masters,
-            FOLLOW=members[0] in self.masters,  # other code may have written the half weight
-            WRITE_BACK=write_back and _holds_true_values(members[0]),
-        )
-        if not done:
-            self._take_back(members, skip)
-        return done
+
+        def kernel(rule: str, numbers: tuple, corrections: Tensor | None) -> bool:
+            weights, grads, *state = batch.tables()
+            has_masters = len(state) > len(self._moments(group))
+            masters = state.pop() if has_masters else weights
+            firsts, seconds = [*state, weights, weights][:2]
+            return batch.launch(
+                "update",
+                *(weights, grads, masters, firsts, seconds, corrections),
+                *(lr_at, float(lr) if lr_at is None else 0.0, float(group["weight_decay"]), numbers, divisor, skip),
+                RULE=rule,
+                GRAD_DTYPE=batch.dtypes[1],
+                MASTERS=has_masters,
+                FOLLOW=members[0] in self.masters,  # other code may have written the half weight
+                WRITE_BACK=write_back and _holds_true_values(members[0]),
+            )
+
+        return self._call_kernel(kernel, group, members, skip)
 
     def _run_in_torch(
         self, group: Group, param: Tensor, divisor: Tensor | None, skip: Tensor | None, write_back: bool
@@ -212,7 +206,7 @@ class OnePassOptimizer(SkipsByItself, Optimizer):
                     param.copy_(self.masters[param])
 
     def _load_param(self, group: Group, param: Tensor, saved: dict[str, Any]) -> None:
-        for name, tensor in (self._state_of(group, param) if saved else self.state.get(param, {})).items():
+        for name, tensor in self._state_of(group, param).items() if saved or self.state.get(param) else ():
             value = torch.as_tensor(0.0 if saved.get(name) is None else saved[name])
             tensor.copy_(value if tensor.ndim else value.squeeze())  # apex's capturable step count has the shape [1]
 

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from harness.errors import require
-from harness.optim.one_pass import Group, OnePassOptimizer
+from harness.optim.one_pass import Group, Kernel, OnePassOptimizer
 
 
 class FusedSGD(OnePassOptimizer):
@@ -21,11 +21,9 @@ class FusedSGD(OnePassOptimizer):
     def _moments(self, group: Group) -> tuple[str, ...]:
         return ("momentum_buffer",) if group["momentum"] else ()
 
-    def _kernel_arguments(
-        self, group: Group, params: list[Tensor], skip: Tensor | None
-    ) -> tuple[str, tuple, Tensor | None]:
+    def _call_kernel(self, kernel: Kernel, group: Group, params: list[Tensor], skip: Tensor | None) -> bool:
         rule = "sgd" if not group["momentum"] else "nesterov" if group["nesterov"] else "momentum"
-        return rule, (float(group["momentum"]),), None
+        return kernel(rule, (float(group["momentum"]),), None)
 
     def _update(self, group: Group, state: dict[str, Tensor], weight: Tensor, grad: Tensor) -> None:
         if group["weight_decay"]:

@@ -3,8 +3,8 @@
 import math
 import os
 import shutil
-from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from importlib import import_module
@@ -21,14 +21,15 @@ BLOCK = 2048
 WARPS = 8
 _ADDRESSES_PER_LAUNCH = 64
 _RECENT_TABLES = 256
+NOT_WARMED_UP = "Run one step eagerly before capturing it in a CUDA graph."
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-_LAYOUTS = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
+_OTHER_LAYOUTS = (torch.channels_last, torch.channels_last_3d)
 
 _DTYPE = attrgetter("dtype")
 Row = Sequence[Tensor]
 T = TypeVar("T")
 
-_recent: OrderedDict[tuple, Tensor] = OrderedDict()
+_recent: dict[tuple, Tensor] = {}  # the latest used comes last
 # A graph reads its tables on every replay, so those are never dropped.
 _captured: dict[tuple, Tensor] = {}
 _failures: dict[torch.device, str | None] = {}
@@ -100,7 +101,7 @@ def same_layout(row: Row) -> bool:
     """Whether the tensors are dense, with their elements in the same order in memory."""
     if all(map(Tensor.is_contiguous, row)):
         return True
-    return any(all(tensor.is_contiguous(memory_format=layout) for tensor in row) for layout in _LAYOUTS[1:])
+    return any(all(tensor.is_contiguous(memory_format=layout) for tensor in row) for layout in _OTHER_LAYOUTS)
 
 
 def group_rows(rows: Sequence[Row]) -> tuple[list["Batch"], list[int]]:
@@ -134,7 +135,9 @@ class Batch:
         return [address_table(column, self.device) for column in self.addresses]
 
     def chunks(self) -> Tensor:
-        return _chunk_table(self.sizes, self.device)
+        if (table := _table(_chunk_rows, self.sizes, self.device)) is None:
+            raise RuntimeError(NOT_WARMED_UP)
+        return table
 
     def launch(self, kernel: str, *arguments: object, **constants: object) -> bool:
         chunks, aligned = self.chunks(), math.gcd(*chain(*self.addresses)) % 16 == 0
@@ -149,34 +152,33 @@ def on_device(device: torch.device) -> AbstractContextManager:
 
 
 def address_table(addresses: tuple[int, ...], device: torch.device) -> Tensor:
-    key = ("addresses", device, addresses)
-    if (table := _known(key, device)) is not None:
-        return table
-    if capturing(device):
-        return _written_by_kernel(addresses, device)
-    return _remember(key, torch.tensor(addresses), device)
+    table = _table(torch.tensor, addresses, device)
+    return _written_by_kernel(addresses, device) if table is None else table
 
 
-def _chunk_table(sizes: tuple[int, ...], device: torch.device) -> Tensor:
-    key = ("chunks", device, sizes)
-    if (table := _known(key, device)) is not None:
-        return table
-    if capturing(device):
-        raise RuntimeError("Run one step eagerly before capturing it in a CUDA graph.")
-    return _remember(key, torch.cat(list(_chunk_rows(sizes))), device)
-
-
-def _chunk_rows(sizes: tuple[int, ...]) -> Iterator[Tensor]:
+def _chunk_rows(sizes: tuple[int, ...]) -> Tensor:
+    rows = []
     for number, size in enumerate(sizes):
         starts = torch.arange(0, size, BLOCK)
-        yield torch.stack([torch.full_like(starts, number), starts, size - starts], dim=1)
+        rows.append(torch.stack([torch.full_like(starts, number), starts, size - starts], dim=1))
+    return torch.cat(rows)
+
+
+def _table(build: Callable[[Any], Tensor], numbers: tuple[int, ...], device: torch.device) -> Tensor | None:
+    """`build(numbers)` on the device. None if it is new to a capture, during which nothing may come from the host."""
+    key = (build, numbers, device)
+    if (table := _recent.pop(key, None)) is None:
+        if key in _captured or capturing(device):
+            return _captured.get(key)
+        table = build(numbers).pin_memory().to(device, non_blocking=True) if device.type == "cuda" else build(numbers)
+        if len(_recent) >= _RECENT_TABLES:
+            del _recent[next(iter(_recent))]
+    _recent[key] = table
+    return _captured.setdefault(key, table) if capturing(device) else table
 
 
 def _written_by_kernel(addresses: tuple[int, ...], device: torch.device) -> Tensor:
-    """Gradients get their addresses during capture, when nothing may be copied from the host.
-
-    Passed as launch arguments, the addresses become part of the graph.
-    """
+    """Gradients get their addresses during capture. Passed as launch arguments, these become part of the graph."""
     padded = addresses + addresses[:1] * (-len(addresses) % _ADDRESSES_PER_LAUNCH)
     table = torch.empty(len(padded), dtype=torch.int64, device=device)
     with on_device(device):
@@ -184,18 +186,3 @@ def _written_by_kernel(addresses: tuple[int, ...], device: torch.device) -> Tens
             part = padded[start : start + _ADDRESSES_PER_LAUNCH]
             kernels().write_addresses[(1,)](table[start:], part, _ADDRESSES_PER_LAUNCH, num_warps=1)
     return table
-
-
-def _known(key: tuple, device: torch.device) -> Tensor | None:
-    table = _recent.get(key)
-    if table is None:
-        return _captured.get(key)
-    _recent.move_to_end(key)
-    return _captured.setdefault(key, table) if capturing(device) else table
-
-
-def _remember(key: tuple, table: Tensor, device: torch.device) -> Tensor:
-    _recent[key] = table.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else table
-    if len(_recent) > _RECENT_TABLES:
-        _recent.popitem(last=False)
-    return _recent[key]
