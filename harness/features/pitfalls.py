@@ -13,30 +13,22 @@ _VALUES_COMPARED = 256
 
 
 class Pitfalls(Callback):
-    """
-    Attributes:
-        raw_steps: Of optimizers that the module steps directly, which `global_step` leaves out.
-    """
-
     def __init__(self) -> None:
-        self.raw_steps = self._counted = 0
+        self._loaded_steps = 0
         self._said: set[str] = set()
         self._weights: WeightSnapshot | None = None
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._counted = _raw_steps(trainer)
-
     def count_raw_steps(self, trainer: Trainer) -> int:
-        before, self._counted = self._counted, _raw_steps(trainer)
-        self.raw_steps += max(0, self._counted - before)
-        return self.raw_steps
+        """Of optimizers that the module steps directly, which `global_step` leaves out."""
+        counters = getattr(trainer.precision_plugin, "counters", None)
+        return self._loaded_steps + (counters.raw_steps if counters else 0)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        if self.count_raw_steps(trainer):
-            checkpoint["raw_steps"] = self.raw_steps
+        if steps := self.count_raw_steps(trainer):
+            checkpoint["raw_steps"] = steps
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        self.raw_steps = checkpoint.get("raw_steps", 0)
+        self._loaded_steps += checkpoint.get("raw_steps", 0) - self.count_raw_steps(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.count_raw_steps(trainer) and not trainer.global_step:
@@ -71,7 +63,3 @@ class Pitfalls(Callback):
                 "The weights were replaced when training ended, as StochasticWeightAveraging does, so those that "
                 "ModelCheckpoint saved are not the final ones. Keep these with trainer.save_checkpoint(path)."
             )
-
-
-def _raw_steps(trainer: Trainer) -> int:
-    return getattr(getattr(trainer.precision_plugin, "rule", None), "raw_steps", 0)

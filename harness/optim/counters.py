@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,8 +10,6 @@ from torch.optim import Optimizer
 
 from harness.internals.patching import undo_all
 from harness.internals.pytorch import adjust_scale
-
-LossScale = float | Literal["dynamic"] | None
 
 FIRST_SCALE = 2.0**16
 LARGEST_SCALE = 2.0**24
@@ -23,10 +21,10 @@ GROWTH_INTERVAL = 2000
 class LossScaler:
     """No scale, a static one, or a dynamic one that halves on overflow and doubles after 2000 clean steps."""
 
-    def __init__(self, setting: LossScale, device: torch.device) -> None:
+    def __init__(self, setting: float | str | None, device: torch.device) -> None:
         self.dynamic = setting == "dynamic"
         first = FIRST_SCALE if self.dynamic else setting
-        self.scale = None if first is None else torch.tensor(first, dtype=torch.float32, device=device)
+        self.scale: Any = None if first is None else torch.tensor(first, dtype=torch.float32, device=device)
         self.clean_steps = torch.zeros((), dtype=torch.int32, device=device)
 
     def scaled(self, loss: Tensor) -> Tensor:
@@ -37,7 +35,6 @@ class LossScaler:
     def adjust(self, overflow: Tensor, halved: Tensor | None = None) -> None:
         """Counts a step. `halved` is 1 if `halve` has already answered its overflow."""
         if self.dynamic:
-            assert self.scale is not None
             if halved is not None:
                 self.scale *= 1 + halved  # for the next line to take back
             adjust_scale(self.scale, self.clean_steps, overflow, GROWTH_INTERVAL)
@@ -46,16 +43,13 @@ class LossScaler:
     def halve(self, overflow: Tensor) -> None:
         """If `overflow` is 1."""
         if self.dynamic:
-            assert self.scale is not None
             self.scale.div_(1 + overflow).clamp_(min=COLLAPSED_SCALE)
 
     def state_dict(self) -> dict[str, Any]:
-        if self.scale is None or not self.dynamic:
-            return {}
-        return {"scale": self.scale.item(), "clean_steps": self.clean_steps.item()}
+        return {"scale": self.scale.item(), "clean_steps": self.clean_steps.item()} if self.dynamic else {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if self.scale is not None and self.dynamic and state:
+        if self.dynamic and state:
             self.scale.fill_(state["scale"])
             self.clean_steps.fill_(state["clean_steps"])
 
@@ -78,9 +72,10 @@ def not_finite(scalar: Tensor) -> Tensor:
 class Counters:
     """The loss scale, skipped steps, bad losses and gradient norms. They outlive any one set of optimizers."""
 
-    def __init__(self, loss_scale: LossScale, device: torch.device) -> None:
+    def __init__(self, loss_scale: float | str | None, device: torch.device) -> None:
         self.device, self.scaler = device, LossScaler(loss_scale, device)
         self._skipped, self._bad_losses = self.zero(), self.zero()
+        self.raw_steps = 0  # of optimizers that the user's code steps directly
         self._streaks: dict[Optimizer, Tensor] = defaultdict(self.zero)
         self.norms: dict[Optimizer, Tensor] = defaultdict(self.zero)
 

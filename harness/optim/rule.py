@@ -49,7 +49,6 @@ class UpdateRule:
     ) -> None:
         self.module, self.counters, self.scaler, self.device = module, counters, counters.scaler, counters.device
         self._optimizers, self._steppers = optimizers, dict[Optimizer, Stepper]()
-        self.raw_steps = 0
         self._sparse = any(getattr(part, "sparse", False) is True for part in module.modules())
         self.gradients = Gradients(module, optimizers, counters, is_narrow)
         self.statistics = RunningStatistics(module)
@@ -142,19 +141,29 @@ class UpdateRule:
             write_back: Leave true values in `.grad`, for code that looks after the step.
             copies: Half-precision copies of the weights, to be kept current.
         """
-        stepper = self.stepper(optimizer)
-        route = stepper.route
-        if route != "one pass":
-            self.gradients.reveal()
-        limit = self._limits.pop(optimizer, None)
-        update = partial(self._update, stepper, route, limit, write_back, copies or {}, arguments)
-        if route == "one pass":
+        stepper, limit = self.stepper(optimizer), self._limits.pop(optimizer, None)
+
+        def update() -> None:
+            overflow = self._overflow(optimizer)
+            divisor = self.scaler.scale if self.gradients.raw else None
+            if limit is not None:
+                factor = _clip_factor(self.counters.norms[optimizer], limit)
+                divisor = factor.reciprocal() if divisor is None else divisor / factor
+            if write_back:
+                self.gradients.note_divisor(divisor)
+            if self._updating:
+                with override(self, "stepping", True):
+                    stepper.step(overflow, divisor, write_back, copies or {}, **arguments)
+            self._settle(optimizer, overflow)
+
+        if stepper.route == "one pass":
             state = (self.gradients.raw, optimizer in self._measured, optimizer in self._clamped, self.key())
             self._launch("update", partial(self._key, stepper, (*state, limit, write_back, bool(copies))), update)
-            count_as_stepped(optimizer)
             torch.autograd.graph.increment_version(parameters_of(optimizer))
         else:
+            self.gradients.reveal()
             update()
+        count_as_stepped(optimizer)
         self._measured.discard(optimizer)
         self.gradients.raw = False
 
@@ -175,34 +184,6 @@ class UpdateRule:
         stepper.publish_learning_rates()
         read_after = tuple(map(Tensor.data_ptr, stepper.parameters)) if self._epilogues else ()
         return id(stepper), state, stepper.settings(), stepper.addresses(), read_after
-
-    def _update(
-        self,
-        stepper: Stepper,
-        route: str,
-        limit: float | None,
-        write_back: bool,
-        copies: Copies,
-        arguments: dict[str, Any],
-    ) -> None:
-        optimizer = stepper.optimizer
-        overflow = self._overflow(optimizer)
-        divisor = self.scaler.scale if self.gradients.raw else None
-        if limit is not None:
-            factor = _clip_factor(self.counters.norms[optimizer], limit)
-            divisor = factor.reciprocal() if divisor is None else divisor / factor
-        if write_back and route == "one pass":
-            self.gradients.note_divisor(divisor)
-        with override(self, "stepping", True):
-            if not self._updating:
-                count_as_stepped(optimizer)
-            elif route == "one pass":
-                stepper.step_in_one_pass(overflow, divisor, write_back, copies)
-            elif route == "fused":
-                stepper.step_fused(overflow)
-            else:
-                stepper.step_on_host(overflow, **arguments)
-        self._settle(optimizer, overflow)
 
     def step_with_closure(self, optimizer: Optimizer, closure: Callable[[], Any], **arguments: Any) -> None:
         """For an optimizer that runs forward and backward itself, when and as often as it likes."""
@@ -232,7 +213,7 @@ class UpdateRule:
     def before_raw_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         """A step hook, for an optimizer that the user's code steps directly. Without gradients, it does nothing."""
         if not self.stepping:
-            self.raw_steps += 1
+            self.counters.raw_steps += 1
             overflow = self._overflow(optimizer)
             if not self._updating or overflow.item():
                 for param in parameters_of(optimizer):

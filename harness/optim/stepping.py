@@ -14,7 +14,7 @@ from torch.optim import LBFGS, SGD, Adam, AdamW, Optimizer
 from harness.internals.distributed import is_sharded
 from harness.internals.names import available
 from harness.internals.patching import override, undo_all
-from harness.internals.pytorch import count_as_stepped, grad_of, step_hooks
+from harness.internals.pytorch import grad_of, step_hooks
 from harness.optim.adam import FusedAdam
 from harness.optim.one_pass import Copies, OnePassOptimizer, parameters_of
 from harness.optim.sgd import FusedSGD
@@ -71,8 +71,9 @@ class Stepper:
             return "host" if hooked or not self.calls_closure_first else "one pass"
         if self.sparse or not can_fuse(optimizer):
             return "host"
-        self._engine = None if hooked else self._engine or engine_for(optimizer)
-        if self._engine and suits_engine(optimizer):
+        if not hooked and suits_engine(optimizer):
+            # Ours has the same arithmetic, and is handed this one's groups and state.
+            self._engine = self._engine or (FusedSGD if isinstance(optimizer, SGD) else FusedAdam)([{"params": []}], 0)
             return "one pass"
         return "host" if any(map(is_sharded, self.parameters)) else "fused"
 
@@ -81,24 +82,25 @@ class Stepper:
         how = "" if isinstance(self.optimizer, OnePassOptimizer) else self.route
         return type(self.optimizer).__name__ + {"one pass": "(one pass)", "fused": "(fused=True)"}.get(how, "")
 
-    def step_in_one_pass(self, overflow: Tensor, divisor: Tensor | None, write_back: bool, copies: Copies) -> None:
-        engine = self._engine
-        assert engine is not None
-        engine.param_groups, engine.state = self.optimizer.param_groups, self.optimizer.state
-        with self._capturable():
-            engine.update(divisor, overflow, write_back, copies)
-
-    def step_fused(self, overflow: Tensor) -> None:
+    def step(
+        self, overflow: Tensor, divisor: Tensor | None, write_back: bool, copies: Copies, **arguments: Any
+    ) -> None:
+        """By the route last asked for. The divisor and copies are for one pass, and `arguments` for the host."""
         optimizer = self.optimizer
-        fuse(optimizer)
-        with override(optimizer, "found_inf", overflow), override(optimizer, "grad_scale", None), self._capturable():
-            optimizer.step()
-
-    def step_on_host(self, overflow: Tensor, **arguments: Any) -> None:
-        if overflow.item():
-            count_as_stepped(self.optimizer)
-        else:
-            self.optimizer.step(**arguments)
+        if self._engine and self._route == "one pass":
+            self._engine.param_groups, self._engine.state = optimizer.param_groups, optimizer.state
+            with self._capturable():
+                self._engine.update(divisor, overflow, write_back, copies)
+        elif self._route == "fused":
+            fuse(optimizer)
+            with (
+                override(optimizer, "found_inf", overflow),
+                override(optimizer, "grad_scale", None),
+                self._capturable(),
+            ):
+                optimizer.step()
+        elif not overflow.item():
+            optimizer.step(**arguments)
 
     def settings(self) -> Hashable:
         """What a graph of the step freezes. The learning rates are not among it."""
@@ -163,11 +165,6 @@ def _frozen(value: Any) -> Hashable:
     return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
 
 
-class _AdamEngine(FusedAdam):
-    def _show_group_steps(self) -> None:
-        """torch's groups have no step count."""
-
-
 def can_fuse(optimizer: Optimizer) -> bool:
     # Dampened SGD treats its first step specially, so it cannot start from a zero velocity.
     declined = type(optimizer) not in (SGD, Adam, AdamW) or any(
@@ -183,11 +180,6 @@ def suits_engine(optimizer: Optimizer) -> bool:
     return plain and all(
         param.dtype == torch.float32 and has_kernels(param.device) for param in parameters_of(optimizer)
     )
-
-
-def engine_for(optimizer: Optimizer) -> OnePassOptimizer:
-    """A one-pass optimizer with the same arithmetic, to be handed the groups and state of this one."""
-    return FusedSGD([{"params": []}], 0) if isinstance(optimizer, SGD) else _AdamEngine([{"params": []}])
 
 
 def fuse(optimizer: Optimizer) -> None:
