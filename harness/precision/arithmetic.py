@@ -1,7 +1,7 @@
 """What a mode changes about a module and its forward pass, on a CPU too, which has few fast half-precision kernels."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -32,7 +32,7 @@ class Arithmetic:
         self.mode, self.device_type = mode, device_type
         self._weights, self._compute = getattr(torch, mode.weights), getattr(torch, mode.compute)
         self._autocast = mode.autocast
-        self._emulating = False
+        self._emulated, self._emulating = mode.half and device_type == "cpu", False
 
     @contextmanager
     def applied_to(self, module: nn.Module, keep_fp32: Sequence[str], wide_targets: bool = False) -> Iterator[None]:
@@ -71,14 +71,16 @@ class Arithmetic:
         in_autocast = self._autocast and torch.is_autocast_enabled(self.device_type)
         return self._context(torch.float32, in_autocast, enabled=False)
 
+    def _context(self, default_dtype: torch.dtype, sets_autocast: bool, **options: Any) -> AbstractContextManager:
+        autocast = partial(torch.autocast, self.device_type, **options) if sets_autocast else nullcontext
+        return self._around(autocast, default_dtype) if self._emulated or self._weights != torch.float32 else autocast()
+
     @contextmanager
-    def _context(self, default_dtype: torch.dtype, sets_autocast: bool, **autocast: Any) -> Iterator[None]:
-        with ExitStack() as stack:
-            if sets_autocast:
-                stack.enter_context(torch.autocast(self.device_type, **autocast))
+    def _around(self, autocast: Callable[[], Any], default_dtype: torch.dtype) -> Iterator[None]:
+        with autocast(), ExitStack() as stack:
             if self._weights != torch.float32:
                 stack.enter_context(_default_dtype(default_dtype))
-            if self.mode.half and self.device_type == "cpu" and not self._emulating:
+            if self._emulated and not self._emulating:
                 stack.enter_context(override(self, "_emulating", True))
                 stack.enter_context(EmulatedHalf())
             yield

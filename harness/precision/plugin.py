@@ -25,8 +25,10 @@ from harness.optim.rule import UpdateRule
 from harness.optim.tables import why_no_kernels
 from harness.optim.working_copies import WorkingCopies
 from harness.precision.arithmetic import Arithmetic
-from harness.precision.modes import LossScale, Mode
-from harness.precision.true_gradients import ScalerView, TrueGradientHooks, hearing_reads
+from harness.precision.modes import LossScale, Mode, find_mode
+from harness.precision.true_gradients import ScalerView, hearing_reads, unscaling_for_hooks
+
+_UNCHANGED = Arithmetic(find_mode(32), "cpu")  # outside the Trainer's calls
 
 
 class ModePrecision(Precision):
@@ -57,9 +59,7 @@ class ModePrecision(Precision):
         self.scaler: ScalerView | None = None
         self.shards: Any = None  # set while the module is sharded
         self.in_pieces = self.in_backward = self._autograd_adds = self._gradients_read = self._exact_targets = False
-        self._arithmetic: Arithmetic | None = None
-        self._hooks: TrueGradientHooks | None = None
-        self._undo = ExitStack()
+        self._arithmetic, self._undo = _UNCHANGED, ExitStack()
 
     @property
     def emulated(self) -> bool:
@@ -91,9 +91,9 @@ class ModePrecision(Precision):
             notice(reason)
         self.rule = UpdateRule(module, partial(getattr, trainer, "optimizers"), self.counters)
         self._undo.callback(self._release_optimizers)
-        if self.rule.scaler.scale is not None:
-            self.scaler, self._hooks = ScalerView(self.rule), TrueGradientHooks(self.rule.scaler.scale)
-            self._undo.callback(self._hooks.install(module.parameters()))
+        if (scale := self.rule.scaler.scale) is not None:
+            self.scaler = ScalerView(self.rule)
+            self._undo.callback(unscaling_for_hooks(list(module.parameters()), scale, lambda: self.in_backward))
         for optimizer in optimizers:
             self._refuse_unworkable(optimizer)
             if not module.automatic_optimization:
@@ -133,7 +133,7 @@ class ModePrecision(Precision):
         return cast_floats(data, self.weights_dtype)
 
     def forward_context(self) -> Any:
-        return self._arithmetic.forward() if self._arithmetic else nullcontext()
+        return self._arithmetic.forward()
 
     def autocast_context_manager(self) -> AbstractContextManager:
         """As Lightning's MixedPrecision has."""
@@ -180,7 +180,6 @@ class ModePrecision(Precision):
         run = partial(self._run_backward, lambda scaled: model.backward(scaled, *args, **kwargs))
         if self.mode.masters and self.copies and self.copies.of:
             self._autograd_adds = reached_by_autograd(tensor, self.copies.of)
-        assert self._arithmetic is not None
         with self._arithmetic.outside_forward():
             self.rule.backward(tensor, run, self.gradients_watched)
             by_hand = not model.automatic_optimization and self.loss_scale
@@ -189,20 +188,18 @@ class ModePrecision(Precision):
 
     def backward_piece(self, loss: Tensor) -> None:
         """Only adds to the gradients. The `backward` of the batch's last piece does the checks for all."""
-        assert self._arithmetic is not None
         with self._arithmetic.outside_forward():
             self.rule.gradients.prepare()
             self._run_backward(self.trainer.lightning_module.backward, self.rule.scaler.scaled(loss))
 
     def _run_backward(self, run: Callable[[Tensor], None], scaled: Tensor) -> None:
-        with override(self, "in_backward", True), self._hooks.scaled() if self._hooks else nullcontext():
+        with override(self, "in_backward", True):
             self.shards.backward(scaled, run) if self.shards else run(scaled)
 
     def optimizer_step(  # type: ignore[override]
         self, optimizer: Optimizer, model: LightningModule, closure: Callable[[], Any], **kwargs: Any
     ) -> Any:
         arithmetic, losses = self._arithmetic, []
-        assert arithmetic is not None
 
         def evaluate() -> Any:
             with nullcontext() if model.automatic_optimization else arithmetic.forward():
@@ -238,7 +235,7 @@ class ModePrecision(Precision):
 
     def teardown(self) -> None:
         self._undo.close()
-        self._arithmetic = self._hooks = self.copies = None
+        self._arithmetic, self.copies = _UNCHANGED, None
 
 
 def _takes_closure(optimizer: Optimizer) -> bool:

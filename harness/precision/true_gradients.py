@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from harness.internals.patching import Undo, override, set_attribute, undo_all, wrap_in_thread
+from harness.internals.patching import set_attribute, undo_all, wrap_in_thread
 from harness.internals.pytorch import grad_of, gradient_hooks
 from harness.optim.casting import map_tensors
 from harness.optim.rule import UpdateRule
@@ -70,37 +70,25 @@ class ScalerView(torch.amp.GradScaler):
         return optimizer.step(*args, **kwargs)
 
 
-class TrueGradientHooks:
-    def __init__(self, scale: Tensor) -> None:
-        self._scale, self._scaled = scale, False
+def unscaling_for_hooks(params: list[Tensor], scale: Tensor, is_scaled: Callable[[], bool]) -> undo_all:
+    """Covers the hooks that these have, and any that a tensor gets meanwhile."""
 
-    def install(self, params: Iterable[Tensor]) -> Undo:
-        """Covers the hooks that these have, and any that a tensor gets from now on."""
-        params = list(params)
-        for hooks in map(gradient_hooks, params):
-            hooks.update({key: partial(self._call, hook) for key, hook in hooks.items()})
-        restore = wrap_in_thread(
-            Tensor, "register_hook", lambda register, tensor, hook: register(tensor, partial(self._call, hook))
-        )
-
-        def undo() -> None:
-            restore()
-            for hooks in map(gradient_hooks, params):
-                hooks.update({key: hook.args[0] for key, hook in hooks.items() if self._is_ours(hook)})  # type: ignore[attr-defined]
-
-        return undo
-
-    def _is_ours(self, hook: Callable[..., Any]) -> bool:
-        return isinstance(hook, partial) and hook.func == self._call
-
-    def scaled(self) -> undo_all:
-        return override(self, "_scaled", True)
-
-    def _call(self, hook: Callable[..., Any], gradient: Tensor | None) -> Any:
-        if gradient is None or not self._scaled:
+    def call(hook: Callable[..., Any], gradient: Tensor | None) -> Any:
+        if gradient is None or not is_scaled():
             return hook(gradient)
-        true = gradient.to(torch.promote_types(gradient.dtype, torch.float32)) / self._scale
+        true = gradient.to(torch.promote_types(gradient.dtype, torch.float32)) / scale
         result = hook(true)
-        rescaled = ((true if result is None else result) * self._scale).to(gradient.dtype)
+        rescaled = ((true if result is None else result) * scale).to(gradient.dtype)
         # A hook that clamps must not hide an overflow.
         return rescaled if gradient.is_sparse else torch.where(gradient.isfinite(), rescaled, gradient)
+
+    def uncover() -> None:
+        for hooks in map(gradient_hooks, params):
+            hooks.update({key: hook.args[0] for key, hook in hooks.items() if getattr(hook, "func", None) is call})  # type: ignore[attr-defined]
+
+    for hooks in map(gradient_hooks, params):
+        hooks.update({key: partial(call, hook) for key, hook in hooks.items()})
+    return undo_all(
+        uncover,
+        wrap_in_thread(Tensor, "register_hook", lambda register, tensor, hook: register(tensor, partial(call, hook))),
+    )
