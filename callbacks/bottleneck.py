@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from harness.data.interface import is_streamed
 from harness.errors import either, setting
 
 _IDLE_SHARE = 0.2
@@ -9,16 +10,16 @@ _IDLE_SHARE = 0.2
 _LEAST_WAIT_MS = 1.0
 
 
-def starvation(timing: dict[str, float], streamed: bool = True) -> str | None:
-    """`timing` is a StepTimer's summary. Data that is not `streamed` has no loader to speed up."""
+def starvation(timing: dict[str, float], data: object) -> str | None:
+    """`timing` is a StepTimer's summary. Data that is not streamed has no loader to speed up."""
     if not timing or timing["data_wait_share"] < _IDLE_SHARE or timing["data_wait_ms"] < _LEAST_WAIT_MS:
         return None
-    remedy = "more loader workers, or less work for each sample" if streamed else "less augmentation"
+    remedy = "more loader workers, or less work for each sample" if is_streamed(data) else "less augmentation"
     return f"Starved for data: training waited for it {timing['data_wait_share']:.0%} of the time. Try {remedy}."
 
 
-def bottleneck(timing: dict[str, float], environment: dict[str, Any], streamed: bool = True) -> str | None:
-    if (starved := starvation(timing, streamed)) or not timing or not environment["versions"].get("cuda"):
+def bottleneck(timing: dict[str, float], environment: dict[str, Any], data: object) -> str | None:
+    if (starved := starvation(timing, data)) or not timing or not environment["versions"].get("cuda"):
         return starved
     larger = either("a larger --batch_size", "a larger batch")
     if not environment["cuda_graph"] and timing["host_ms"] > 0.75 * timing["step_ms"]:

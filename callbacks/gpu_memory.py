@@ -46,10 +46,10 @@ class GpuMemory(Callback):
             self._card = self._card or Card(device)
             torch.cuda.reset_peak_memory_stats(device)
 
-    def _begin(self, training: bool, batch: Any) -> None:
+    def _begin(self, trainer: Trainer, pl_module: LightningModule, batch: Any, *_: Any) -> None:
         if self._card is None:
             return
-        kind = (training, leading_shape(batch))
+        kind = (trainer.training, leading_shape(batch))
         if kind not in self._seen and len(self._seen) < _SHAPES_REMEMBERED:
             self._seen.add(kind)
             self.leave_out_batch()
@@ -60,7 +60,7 @@ class GpuMemory(Callback):
             self._note_peaks()
             self._warming_up = True
 
-    def _end(self) -> None:
+    def _end(self, *_: Any) -> None:
         if self._warming_up:
             self._warming_up = False
             torch.cuda.empty_cache()
@@ -87,9 +87,6 @@ class GpuMemory(Callback):
         self.latest = {tag: value for tag, value in figures.items() if value is not None}
         return self.latest
 
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        self._begin(True, batch)
-
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         self._end()
         if logging_due(trainer):
@@ -98,16 +95,10 @@ class GpuMemory(Callback):
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         log(trainer, self.read(), finished=True)
 
-    def _evaluation_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, *_: Any) -> None:
-        self._begin(False, batch)
-
-    def _evaluation_batch_end(self, *_: Any) -> None:
-        self._end()
-
     def _evaluation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn != "fit":
             log(trainer, self.read())
 
-    on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _evaluation_batch_start  # type: ignore[assignment]
-    on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _evaluation_batch_end  # type: ignore[assignment]
+    on_train_batch_start = on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _begin  # type: ignore[assignment]
+    on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _end  # type: ignore[assignment]
     on_validation_end = on_test_end = on_predict_end = _evaluation_end

@@ -4,7 +4,7 @@ import random
 import statistics
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -119,8 +119,6 @@ class StepTimer(Scoped):
     _previous_end: Any
     _pending: deque[tuple[Any, Any, Any, float, float, int]]
     _spare: list[Any]
-    # harness.Trainer knows which data has no loader to speed up.
-    _is_streamed: Callable[[object], bool] | None = None
 
     def __init__(self, warmup_steps: int = 5) -> None:
         super().__init__()
@@ -241,9 +239,9 @@ class StepTimer(Scoped):
     def _say_if_starved(self, trainer: Any) -> None:
         if self._noticed or self._timings.wait_ms <= _WAIT_WORTH_A_NOTICE_MS or not trainer.is_global_zero:
             return
-        if starvation(timing := self._timings.shares()):
+        if advice := starvation(self._timings.shares(), trainer.datamodule):
             self._noticed = True
-            notice(starvation(timing, not self._is_streamed or self._is_streamed(trainer.datamodule)))
+            notice(advice)
 
     def summary(self) -> dict[str, float]:
         """Figures over the last `fit`; empty if no batch came after the warm-up. It waits for the device.

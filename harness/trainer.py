@@ -28,7 +28,6 @@ from harness.cluster.evaluation import ExactEvaluation
 from harness.cluster.fsdp2 import FSDP2Strategy
 from harness.cluster.noise import OwnNoise
 from harness.cluster.redealing import Redealing
-from harness.data.interface import is_streamed
 from harness.errors import require
 from harness.features.averaging import MovingAverage
 from harness.features.health import Health
@@ -94,6 +93,7 @@ class Trainer(pl.Trainer):
     """
 
     callbacks: list[Callback]
+    datamodule: pl.LightningDataModule | None
 
     @defaults_from_environment
     def __init__(
@@ -158,9 +158,6 @@ class Trainer(pl.Trainer):
         timers = [each for each in given["callbacks"] if isinstance(each, _TIMERS)]
         given["callbacks"] = [each for each in given["callbacks"] if not isinstance(each, _TIMERS)]
         timers += [kind() for kind in _TIMERS if not barebones and not any(isinstance(each, kind) for each in timers)]
-        for timer in timers:
-            if isinstance(timer, StepTimer):
-                timer._is_streamed = is_streamed
         require(ema is None or takes_modes(strategy), "ema cannot apply under this strategy. Use ddp or fsdp2.")
         self.ema, self.record, self._pitfalls = ema, Record(), Pitfalls()
         self.is_filler_batch, self.redealing = False, Redealing()
@@ -228,7 +225,7 @@ class Trainer(pl.Trainer):
             "train_seconds": record.train_seconds,
             "timed_from_step": record.first_step,
             "timing": timing,
-            "bottleneck": bottleneck.bottleneck(timing, environment),
+            "bottleneck": bottleneck.bottleneck(timing, environment, self.datamodule),
             "environment": environment,
             "notices": list(record.notices),
         }

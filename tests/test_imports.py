@@ -9,8 +9,8 @@ from tests.helpers import ROOT
 
 # A part may import only those before it.
 ORDER = """
-user_code errors notices files progress ranks scoped checkpoint.migrations internals callbacks graphs
-optim precision models data modules numerics step memory report cluster checkpoint features tracking trainer
+user_code errors notices files progress ranks scoped checkpoint.migrations internals graphs
+optim precision models data callbacks modules numerics step memory report cluster checkpoint features tracking trainer
 pytorch_lightning_twin drop_in export config run profiling study crossval diagnosis cli __main__
 """
 # What a part knows nothing of, though it comes later in the order.

@@ -10,9 +10,8 @@ import jsonargparse
 import lightning
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
-from harness.callbacks import bottleneck
 from harness.config.parser import Config
-from harness.data.interface import data_info, is_streamed
+from harness.data.interface import data_info
 from harness.errors import HarnessError, InputError, Interrupted, OutOfMemory, users_frames
 from harness.memory.advice import is_out_of_memory
 from harness.trainer import Trainer
@@ -34,7 +33,6 @@ def summarise(config: Config, trainer: Trainer, data: object, error: BaseExcepti
         "data": {"source": config.data_choice and config.data_choice.name}
         | (about and about | {"resident_mib": info.resident_mib}),
         "batch_size": trainer.redealing.batch_size or config.batch_size,
-        "bottleneck": bottleneck.bottleneck(summary["timing"], summary["environment"], is_streamed(data)),
     }
 
 
