@@ -14,7 +14,7 @@ from harness.internals.pytorch import count_as_stepped, multiply_each, zero_each
 from harness.optim.counters import Counters, not_finite
 from harness.optim.gradients import Gradients, gradients_of, norm_of
 from harness.optim.one_pass import Copies, parameters_of
-from harness.optim.passes import RunningStatistics
+from harness.optim.passes import RunningStatistics, total_norm
 from harness.optim.stepping import Stepper
 
 # Runs device work, or replays it if work of this name was captured under the same key.
@@ -240,12 +240,23 @@ class UpdateRule:
 
     def _overflow(self, optimizer: Optimizer) -> Tensor:
         """1.0 if an element is not finite. Finite ones whose norm is beyond fp32 are stepped on, as in stock."""
-        norm = self._measure(optimizer, final=True)
+        norm, stepper = self._measure(optimizer, final=True), self.stepper(optimizer)
+        if self.scaler.scale is None and stepper.route == "host" and norm.isnan() and stepper.survives_infinities:
+            self._bound_infinities(optimizer)
         if optimizer in self._clamped:
             norm = norm_of(parameters_of(optimizer), None, self.device)
         overflow = norm.isnan().float()
         noted = not self.gradients.raw and self.scaler.scale is not None
         return torch.maximum(overflow, self.gradients.overflowed[optimizer]) if noted else overflow
+
+    def _bound_infinities(self, optimizer: Optimizer) -> None:
+        """They keep their signs, and take the size of the other gradients, so that no momentum stays infinite."""
+        gradients = gradients_of(parameters_of(optimizer))
+        size = total_norm((each.nan_to_num(0, 0, 0) for each in gradients), None, self.device).item() or 1.0
+        for each in gradients:
+            limit = min(size, torch.finfo(each.dtype).max)
+            each.nan_to_num_(torch.nan, limit, -limit)
+        self._clamped.add(optimizer)
 
     def _settle(self, optimizer: Optimizer, overflow: Tensor) -> None:
         self.counters.count_step(optimizer, overflow)

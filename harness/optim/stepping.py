@@ -1,8 +1,9 @@
 """The ways to step an optimizer so that an overflow changes nothing, without waiting for the device where possible."""
 
 from collections.abc import Callable, Hashable
-from functools import partial
-from inspect import unwrap
+from contextlib import suppress
+from functools import cached_property, partial
+from inspect import signature, unwrap
 from itertools import chain, compress, repeat
 from operator import attrgetter, is_not
 from typing import Any, Literal
@@ -81,6 +82,17 @@ class Stepper:
     def description(self) -> str:
         how = "" if isinstance(self.optimizer, OnePassOptimizer) else self.route
         return type(self.optimizer).__name__ + {"one pass": "(one pass)", "fused": "(fused=True)"}.get(how, "")
+
+    @cached_property
+    def survives_infinities(self) -> bool:
+        """Whether a new optimizer of this kind keeps a weight finite on an infinite gradient, as Lion does."""
+        kind, weight = type(self.optimizer), torch.nn.Parameter(torch.ones(2, 2, device=self.device))
+        weight.grad = torch.full_like(weight, torch.inf)
+        with suppress(Exception):  # it may need other arguments, or a closure
+            named = signature(kind).parameters
+            kind([weight], **{key: value for key, value in self.optimizer.defaults.items() if key in named}).step()
+            return bool(weight.isfinite().all())
+        return False
 
     def step(
         self, overflow: Tensor, divisor: Tensor | None, write_back: bool, copies: Copies, **arguments: Any

@@ -5,6 +5,7 @@ import re
 import lightning as L
 import pytest
 import torch
+from timm.optim import Lion
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, TensorDataset
@@ -107,6 +108,21 @@ class Steep(Scores):
         return super().training_step(batch, batch_idx) + self.net[3].bias[0] * self.slope * self.slope
 
 
+class SignSGD(torch.optim.Optimizer):
+    def __init__(self, params):
+        super().__init__(params, {"lr": 0.01})
+
+    def step(self, closure=lambda: None):
+        closure()
+        for param in self.param_groups[0]["params"]:
+            param.data -= 0.01 * param.grad.sign()
+
+
+class Signs(Steep):
+    def configure_optimizers(self):
+        return SignSGD(self.parameters())
+
+
 BY_VALUE = {"gradient_clip_val": 0.05, "gradient_clip_algorithm": "value"}
 HEALTHY = {
     "frozen mask": (lambda: Masked(False), {}),
@@ -114,6 +130,7 @@ HEALTHY = {
     "unlabelled batches": (lambda: Scores([2, 3, 4, 5, 10, 11]), {}),
     "huge gradients, clipped by value": (lambda: Steep(1e14), BY_VALUE),
     "infinite gradients, clipped by value": (lambda: Steep(1e30), BY_VALUE),
+    "infinite gradients, of which only the sign counts": (lambda: Signs(1e30), {}),
     "huge gradients, clipped by norm": (lambda: Steep(1e14), {"gradient_clip_val": 1}),
 }
 
@@ -137,6 +154,19 @@ def test_a_stretch_of_bad_batches_is_skipped_and_looking_into_it_leaves_no_trace
     )
     assert watched.trainer.summary["skipped_steps"] == unwatched.trainer.summary["skipped_steps"] >= 14
     torch.testing.assert_close(watched.state_dict(), unwatched.state_dict(), rtol=0, atol=0)
+
+
+def test_a_sign_optimizer_forgets_a_passing_infinity_and_still_skips_nan():
+    class Once(Steep):
+        def configure_optimizers(self):
+            return Lion(self.parameters(), 0.01)
+
+        def on_train_batch_start(self, batch, batch_idx):
+            self.slope = {2: 1e30, 5: torch.nan}.get(batch_idx, 0)
+
+    trainer = fitted(harness.Trainer, lambda: Once(0), max_epochs=1).trainer
+    assert trainer.summary["skipped_steps"] == 1
+    assert flat(state["exp_avg"] for state in trainer.optimizers[0].state.values()).abs().max() < 1
 
 
 def test_weights_that_blow_up_raise_a_public_error_unless_the_checks_are_off():
