@@ -3,14 +3,17 @@
 import itertools
 import json
 import random
+import sys
+import zlib
 from array import array
 from collections import Counter, deque
 from collections.abc import Iterator
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
 import torch
+from lightning_utilities import apply_to_collection
 from torch import Tensor
 from torch.utils import data
 
@@ -74,6 +77,10 @@ class _NotedBatches:
     def __len__(self) -> int:
         return len(self.source)
 
+    def __getattr__(self, name: str) -> Any:
+        """For a loader's own `__iter__`, which may look into its batch sampler."""
+        return getattr(object.__getattribute__(self, "source"), name)
+
     def __iter__(self) -> Iterator[Any]:
         self._indices, self._ends = array("q"), [0]
         return self._batches(iter(self.source))
@@ -120,12 +127,26 @@ class ReplayableLoader:
         self._pass: dict[str, Any] = {"number": 0, "given": 0}
         self._to_replay: dict[str, Any] | None = None
         usual = type(loader.batch_sampler) is data.BatchSampler and type(loader.batch_sampler.sampler) in _REPEATING
-        plain = type(loader).__iter__ is data.DataLoader.__iter__ and loader.batch_sampler is not None
-        self._noted = _NotedBatches(loader.batch_sampler) if plain and not usual else None
+        self._plain = type(loader).__iter__ is data.DataLoader.__iter__
+        self._repeats = usual and self._plain
+        self._noted = None if self._repeats or loader.batch_sampler is None else _NotedBatches(loader.batch_sampler)
+
+    def _noting(self) -> AbstractContextManager:
+        return nullcontext() if self._noted is None else override(self.loader, "batch_sampler", self._noted)
 
     def _begin(self) -> Iterator[Any]:
-        with override(self.loader, "batch_sampler", self._noted) if self._noted is not None else nullcontext():
+        with self._noting():
             return iter(self.loader)
+
+    def _first_batch(self) -> Any:
+        """A loader's own `__iter__` may start only now. An order whose indices go unnoted is known by this batch."""
+        with self._noting():
+            batch = next(self._batches)
+        if not self._repeats and (self._noted is None or not len(self._noted.given(1))):
+            checksum = _checksum(batch)
+            if self._pass.setdefault("checksum", checksum) != checksum:
+                notice(NOT_RESTORED)
+        return batch
 
     def __len__(self) -> int:
         return len(self.loader)
@@ -141,7 +162,7 @@ class ReplayableLoader:
     def __next__(self) -> Any:
         if not self._pass["given"]:  # without workers, a sampler draws its order only now
             self._pass["at_first_batch"] = random_state()
-        batch = next(self._batches)
+        batch = next(self._batches) if self._pass["given"] else self._first_batch()
         self._pass["given"] += 1
         return batch
 
@@ -158,13 +179,16 @@ class ReplayableLoader:
         set_random_state(saved["at_start"])
         self._batches = self._begin()
         set_random_state(saved.get("at_first_batch", saved["at_start"]))
-        deque(itertools.islice(self._batches, saved["given"]), maxlen=0)
+        if saved["given"]:
+            self._first_batch()
+            deque(itertools.islice(self._batches, saved["given"] - 1), maxlen=0)
         return self
 
     def state(self, unused: int) -> dict[str, Any]:
         """`unused` batches were fetched and not trained on."""
         given = max(0, self._pass["given"] - unused)
-        noted = {} if self._noted is None else {"indices": self._noted.given(given)}
+        drawn = given if self._plain else sys.maxsize  # its own `__iter__` may make one batch of several
+        noted = {} if self._noted is None else {"indices": self._noted.given(drawn)}
         return {"length": len(self), "own": self.own_state(), "pass": self._pass | {"given": given} | noted}
 
     def replay_next(self, state: dict[str, Any]) -> None:
@@ -180,6 +204,17 @@ class ReplayableLoader:
         for path, holder, key in list(_slots(self.loader)):
             if path in state and state[path] != _to_json(holder[key]):
                 _set(holder, key, json.loads(state[path]))
+
+
+def _checksum(batch: Any) -> int:
+    parts: list[bytes] = []
+
+    def note(part: Any) -> None:
+        with suppress(TypeError, ValueError, RuntimeError):  # what NumPy cannot take as numbers
+            parts.append(np.asarray(part.detach().cpu() if isinstance(part, Tensor) else part, float).tobytes())
+
+    apply_to_collection(batch, (Tensor, np.ndarray, int, float), note, allow_frozen=True)
+    return zlib.crc32(b"".join(parts))
 
 
 def _slots(owner: Any, path: str = "", in_sampler: bool = False) -> Iterator[tuple[str, dict, Any]]:

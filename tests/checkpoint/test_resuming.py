@@ -45,11 +45,28 @@ class Shuffles(Sampler):
         return iter(self.groups["all"])
 
 
+class LooksAhead(DataLoader):
+    def __iter__(self):
+        ready = next(batches := super().__iter__())
+        for batch in batches:
+            yield ready
+            ready = batch
+        yield ready
+
+
+class Slices(DataLoader):
+    def __iter__(self):
+        for rows in torch.tensor(list(self.batch_sampler.sampler)).split(self.batch_sampler.batch_size):
+            yield self.dataset[rows]
+
+
 LOADERS = {
     "shuffled": lambda: DataLoader(Noisy(), 3, shuffle=True),
     "generator": lambda: DataLoader(Noisy(), 3, shuffle=True, generator=torch.Generator().manual_seed(1)),
     "weighted": lambda: DataLoader(Noisy(), 3, sampler=WeightedRandomSampler(range(1, 13), 12)),
     "own sampler": lambda: DataLoader(Noisy(), 3, sampler=Shuffles()),
+    "own iterator": lambda: LooksAhead(Noisy().rows, 3, shuffle=True),
+    "own batches": lambda: Slices(Noisy().rows, 3, shuffle=True),
     "cycled": lambda: [DataLoader(Noisy(), 3, shuffle=True), DataLoader(Noisy(6), 3, shuffle=True)],
     "workers": lambda: DataLoader(Noisy(), 3, shuffle=True, num_workers=1),
     "persistent": lambda: DataLoader(Noisy().rows, 3, shuffle=True, num_workers=1, persistent_workers=True),
@@ -196,8 +213,17 @@ class Unseeded(Sampler):
 class UnseededBatches(BatchSampler): ...
 
 
-@pytest.mark.parametrize(("batching", "workers"), [(BatchSampler, 0), (BatchSampler, 1), (UnseededBatches, 0)])
-def test_an_order_that_cannot_be_drawn_again_still_makes_a_whole_epoch_or_is_named(batching, workers):
+@pytest.mark.parametrize(
+    ("kind", "batching", "workers", "whole"),
+    [
+        (DataLoader, BatchSampler, 0, True),
+        (DataLoader, BatchSampler, 1, True),
+        (DataLoader, UnseededBatches, 0, False),
+        (LooksAhead, BatchSampler, 0, True),
+        (Slices, BatchSampler, 0, False),
+    ],
+)
+def test_an_order_that_cannot_be_drawn_again_still_makes_a_whole_epoch_or_is_named(kind, batching, workers, whole):
     class Notes(Module):
         def training_step(self, batch):
             seen[self.global_step] = batch[:, 0].int().tolist()
@@ -205,12 +231,12 @@ def test_an_order_that_cannot_be_drawn_again_still_makes_a_whole_epoch_or_is_nam
 
         def train_dataloader(self):
             rows, batches = torch.arange(24.0)[:, None].expand(24, 2), batching(Unseeded(), 4, drop_last=False)
-            return DataLoader(rows, batch_sampler=batches, num_workers=workers, persistent_workers=bool(workers))
+            return kind(rows, batch_sampler=batches, num_workers=workers, persistent_workers=bool(workers))
 
     seen = {}
     for start in (None, 8, 10):  # the last from what the resumed run saved
         module = fit(harness.Trainer, Notes, start, {"every_n_train_steps": 2}, max_epochs=2)
         said = [each for each in module.trainer.summary["notices"] if "cannot be restored" in each]
-        if batching is BatchSampler:
+        if whole:
             assert sorted(index for step in range(6, 12) for index in seen[step]) == list(range(24))
-        assert bool(said) == (batching is UnseededBatches and start is not None)
+        assert bool(said) == (not whole and start is not None)
