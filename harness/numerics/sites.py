@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from harness.internals.autograd import running_node, storage_id
 from harness.internals.patching import override
 from harness.internals.pytorch import TorchDispatchMode, is_mutating
-from harness.numerics.tap import entering, floats, layers
+from harness.numerics.tap import around_layers, floats, layers
 from harness.optim.casting import named_root
 from harness.user_code import innermost_line, is_in
 
@@ -51,16 +52,15 @@ class Sites(TorchDispatchMode):
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
         self.found: list[Site] = []
-        self._backward = False
+        self._backward, self._running = False, ""
         self._module, self._layers = module, layers(module)
-        self._running: list[str] = [""]
         self._sources: dict[int, tuple[str, ...]] = {}  # the layers that a half tensor comes from
 
     @contextmanager
     def in_forward(self, usual: Callable[[], AbstractContextManager]) -> Iterator[None]:
         """Wraps the precision plugin's `forward_context`."""
         parts = dict(named_root(self._module).named_modules())
-        with usual(), self, entering(parts, self._running.append, self._leave):
+        with usual(), self, around_layers(parts, partial(override, self, "_running")):
             yield
 
     @contextmanager
@@ -68,9 +68,6 @@ class Sites(TorchDispatchMode):
         """Around the forward pass too, which has to note each operation's line."""
         with torch.autograd.set_detect_anomaly(True, check_nan=False), override(self, "_backward", True), self:
             yield
-
-    def _leave(self) -> None:
-        self._running.pop()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs, node = kwargs or {}, running_node()
@@ -84,7 +81,7 @@ class Sites(TorchDispatchMode):
         return result
 
     def _see(self, operation: Any, inputs: list[Tensor], outputs: list[Tensor], spoilt: bool, node: Any) -> None:
-        name, layer = operation.overloadpacket.__name__.strip("_").replace("to_copy", "cast"), self._running[-1]
+        name, layer = operation.overloadpacket.__name__.strip("_").replace("to_copy", "cast"), self._running
         halves = (each for each in inputs if each.itemsize == 2)
         feeders = tuple(dict.fromkeys(source for each in halves for source in self._sources.get(storage_id(each), ())))
         is_leaf = layer in self._layers and next(self._layers[layer].children(), None) is None

@@ -1,7 +1,7 @@
 """Sees the tensors that pass through each layer, forward and backward."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -65,10 +65,16 @@ def tapped(module: nn.Module, observe: Observer) -> Iterator[None]:
 
 
 @contextmanager
-def entering(layers: dict[str, nn.Module], enter: Any, leave: Any) -> Iterator[None]:
-    """Calls `enter(name)` and `leave()` around each layer's forward."""
+def around_layers(layers: dict[str, nn.Module], context: Callable[[str], AbstractContextManager]) -> Iterator[None]:
+    """Each layer's forward runs in `context(name)`."""
+    running: list[ExitStack] = []
+
+    def enter(name: str, *_: Any) -> None:
+        running.append(ExitStack())
+        running[-1].enter_context(context(name))
+
     with ExitStack() as hooks:
         for name, layer in layers.items():
-            hooks.enter_context(layer.register_forward_pre_hook(partial(lambda name, *_: enter(name), name)))
-            hooks.enter_context(layer.register_forward_hook(lambda *_: leave(), always_call=True))
+            hooks.enter_context(layer.register_forward_pre_hook(partial(enter, name)))
+            hooks.enter_context(layer.register_forward_hook(lambda *_: running.pop().close(), always_call=True))
         yield

@@ -2,19 +2,22 @@
 
 import time
 from collections import defaultdict
-from contextlib import ExitStack
+from functools import partial
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import jit, nn
+from torch.profiler import record_function
 from torchmetrics import Metric
 
-from harness.numerics.tap import entering
+from harness.internals.patching import override
+from harness.numerics.tap import around_layers
 from harness.profiling import memory
-from harness.profiling.steps import Script, Scripted, batches, synchronized_clock
-from harness.profiling.trace import LAYER, STEP, Event, NestedSpans, Recording, Trace
+from harness.profiling.steps import Script, Scripted, synchronized_clock
+from harness.profiling.trace import LAYER, STEP, Event, NestedSpans, Trace, read_trace, recording, step_span
 from harness.profiling.waits import Waits
 
 _LEAST_BATCHES, _MOST_UPDATES, _SECONDS = 3, 9, 1
@@ -24,50 +27,34 @@ _BACKWARD, _SEQUENCE = "autograd::engine::evaluate_function", "Sequence number"
 
 class EagerSteps(Scripted):
     def __init__(self) -> None:
+        super().__init__()
         self.observers = [self]
         self.figures: dict[str, Any] = {}
-        self._in_step = ExitStack()
-        self._recording: Recording | None = None
         self._tracker: memory.MemoryTracker | None = None
 
     def script(self, trainer: Trainer, module: LightningModule) -> Script:
         device, cycle = trainer.strategy.root_device, trainer.accumulate_grad_batches
         on_gpu, self._layers = device.type == "cuda", layers_of(module)
-        yield from batches(2 * cycle)
+        yield from repeat(None, 2 * cycle)
         began = synchronized_clock(device)
         if on_gpu:
             torch.cuda.reset_peak_memory_stats(device)
-        self._recording = recording = Recording(device)
-        with (
-            recording.running(),
-            entering(self._layers, lambda name: recording.spans.open(LAYER + name), recording.spans.close),
-        ):
+        with recording(device) as profiler, around_layers(self._layers, lambda name: record_function(LAYER + name)):
             for done in range(_MOST_UPDATES):
                 if done * cycle < _LEAST_BATCHES or time.perf_counter() - began < _SECONDS:
-                    yield from batches(cycle)
+                    yield from repeat(step_span, cycle)
             synchronized_clock(device)
-        self._recording = None
-        self.figures["layers"] = layer_figures(recording.read()[1], self._layers, cycle, on_gpu)
+        self.figures["layers"] = layer_figures(read_trace(profiler)[1], self._layers, cycle, on_gpu)
         self.allocated_mib = torch.cuda.max_memory_allocated(device) / 2**20 if on_gpu else None
-        self._tracker = tracker = memory.MemoryTracker(device)
-        self._name_lasting(trainer, module)
-        with entering(self._layers, tracker.layers.append, lambda: tracker.layers.pop() and None):
-            yield from batches(2 * cycle)
+        tracker = memory.MemoryTracker(device)
+        tracker.name_lasting(self._layers, module, trainer.optimizers)
+        with override(self, "_tracker", tracker), around_layers(self._layers, partial(override, tracker, "layer")):
+            yield from repeat(tracker.for_step, 2 * cycle)
         self.holders, self.held_over_time = tracker.at_peak(), tracker.over_time()
-        self._tracker = None
         if not on_gpu:
             with (waits := Waits()).on_cpu():
-                yield from batches(2 * cycle)
+                yield from repeat(None, 2 * cycle)
             self.figures["waits"] = waits.figures(2 * cycle, None)
-
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        if self._recording:
-            self._recording.spans.open(STEP)
-            self._in_step.callback(self._recording.spans.close)
-        if self._tracker:
-            self._tracker.phase = memory.ACTIVATIONS
-            self._tracker.name(batch, memory.BATCH)
-            self._in_step.enter_context(self._tracker)
 
     def on_before_backward(self, *_: Any) -> None:
         if self._tracker:
@@ -75,20 +62,8 @@ class EagerSteps(Scripted):
 
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._tracker:
-            self._name_lasting(trainer, pl_module)
+            self._tracker.name_lasting(self._layers, pl_module, trainer.optimizers)
             self._tracker.phase = memory.UPDATE
-
-    def _name_lasting(self, trainer: Trainer, module: LightningModule) -> None:
-        assert self._tracker is not None
-        self._tracker.name_lasting(self._layers, module, trainer.optimizers)
-
-    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
-        self._in_step.close()
-        super().on_train_batch_end(trainer)
-
-    def on_exception(self, *_: Any) -> None:
-        self._in_step.close()
-        self._close()
 
 
 def layers_of(module: nn.Module) -> dict[str, nn.Module]:

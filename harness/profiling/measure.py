@@ -15,7 +15,7 @@ from harness.profiling.advice import advise
 from harness.profiling.layers import EagerSteps
 from harness.profiling.steps import Endless, endless
 from harness.profiling.timed import TimedSteps, split_time
-from harness.profiling.trace import kernel_figures
+from harness.profiling.trace import kernel_figures, read_trace
 from harness.run.run import Run
 
 
@@ -45,15 +45,13 @@ def _as_fit_runs(options: Options, steps: int | None) -> tuple[dict[str, Any], b
     run = _train(options, timed := TimedSteps(steps))
     require(timed.timings, "Every timed batch had a new size, and so was left out as a warm-up. Pass more --steps.")
     on_gpu = run.trainer.strategy.root_device.type == "cuda"
-    content, trace = timed.recording.read()
+    content, trace = read_trace(timed.profiler)
     if on_gpu and not trace.work(on_gpu):
         notice("The profiler saw no kernels, so device work is counted as the host's. Is CUPTI installed and allowed?")
     summary = run.summary
     profile = {key: summary[key] for key in ("model", "precision", "batch_size", "environment", "replay", "notices")}
-    profile |= {
-        "data": summary["data"]["source"],
-        "loader_workers": getattr(run.trainer.train_dataloader, "num_workers", None),
-    }
+    profile["data"] = summary["data"]["source"]
+    profile["loader_workers"] = getattr(run.trainer.train_dataloader, "num_workers", None)
     profile["time"] = split_time(timed.timings, trace, timed.traced_steps, on_gpu) | {"clock_ms": timed.clock_ms}
     profile |= kernel_figures(trace.work(on_gpu), timed.traced_steps)
     return profile | {"waits": timed.waits.figures(timed.traced_steps, trace)}, content

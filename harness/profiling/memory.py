@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from harness.internals.pytorch import TorchDispatchMode
+from harness.optim.one_pass import parameters_of
 
 ACTIVATIONS, BACKWARD, UPDATE = "Activations", "Backward's temporaries", "The update's temporaries"
 GRADIENTS, WEIGHTS, STATE, BATCH = "Gradients", "Weights and buffers", "Optimizer state", "The batch"
@@ -29,21 +30,25 @@ class _Allocation:
 
 
 class MemoryTracker(TorchDispatchMode):
-    """Its user keeps `phase` and `layers` up to date."""
+    """Its user keeps `phase` and `layer` up to date."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self.device, self.phase = device, ACTIVATIONS
-        self.layers: list[str] = []
+        self.layer: str | None = None
         self._clock = itertools.count()
         self._lives: list[_Allocation] = []
         self._alive: weakref.WeakKeyDictionary[Any, _Allocation] = weakref.WeakKeyDictionary()
 
+    def for_step(self, batch: Any) -> "MemoryTracker":
+        self.phase = ACTIVATIONS
+        self.name(batch, BATCH)
+        return self
+
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self._enter([args, kwargs], OTHER, None, -1)
         result = function(*args, **(kwargs or {}))
-        layer = self.layers[-1] if self.layers else None
-        self._enter(result, ACTIVATIONS if layer else self.phase, layer, next(self._clock))
+        self._enter(result, ACTIVATIONS if self.layer else self.phase, self.layer, next(self._clock))
         return result
 
     def _enter(self, tensors: Any, kind: str, layer: str | None, born: float) -> list[_Allocation]:
@@ -74,12 +79,9 @@ class MemoryTracker(TorchDispatchMode):
         for life in list(self._alive.values()):
             life.kind = GRADIENTS if life.kind == BACKWARD else life.kind
         owners = {each: name for name, layer in layers.items() for each in layer.parameters(recurse=False)}
-        for optimizer in optimizers:
-            for parameter in (each for group in optimizer.param_groups for each in group["params"]):
-                self.name(parameter, WEIGHTS, owners.get(parameter))
-                self.name(optimizer.state.get(parameter), STATE, owners.get(parameter))
         self.name(list(module.buffers()), WEIGHTS)
-        for parameter in module.parameters():
+        for parameter in itertools.chain(module.parameters(), *map(parameters_of, optimizers)):
+            self.name([optimizer.state.get(parameter) for optimizer in optimizers], STATE, owners.get(parameter))
             self.name(parameter, WEIGHTS, owners.get(parameter))
             self.name(parameter.grad if parameter.is_leaf else None, GRADIENTS, owners.get(parameter))
 

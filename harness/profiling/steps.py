@@ -1,7 +1,8 @@
 """Training steps alone, for as long as a measurement wants them."""
 
 import time
-from collections.abc import Generator
+from collections.abc import Callable, Generator
+from contextlib import AbstractContextManager, ExitStack, closing
 from typing import Any
 
 import torch
@@ -10,12 +11,14 @@ from lightning.pytorch.callbacks import Checkpoint, EarlyStopping
 from torch.optim.lr_scheduler import OneCycleLR
 
 from harness.config.options import Options
+from harness.scoped import Scoped
 
 _NEVER = 10**9
 # Modules build their schedules from these, so both are real lengths.
 _LENGTH = {"max_steps": _NEVER, "max_epochs": 1000, "min_steps": None, "min_epochs": None, "max_time": None}
 _TRAINING_ONLY = {"limit_val_batches": 0, "enable_progress_bar": False, "enable_checkpointing": False}
-Script = Generator[None, None, None]
+# Yields once for each batch: nothing, or a function from the batch to a context in which its step is to run.
+Script = Generator[Callable[[Any], AbstractContextManager] | None, None, None]
 
 
 def synchronized_clock(device: torch.device) -> float:
@@ -48,12 +51,7 @@ class Endless(Callback):
                 config.frequency = _NEVER
 
 
-def batches(count: int) -> Script:
-    for _ in range(count):
-        yield
-
-
-class Scripted(Callback):
+class Scripted(Scoped):
     """Training stops when `script` ends. It runs between batches, and its `with` blocks are closed on any failure."""
 
     finished = False
@@ -62,17 +60,21 @@ class Scripted(Callback):
         raise NotImplementedError
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._script = self.script(trainer, pl_module)
-        next(self._script)
+        self._script = self.undo.enter_context(closing(self.script(trainer, pl_module)))
+        self._entered = self.undo.enter_context(ExitStack())
+        self._around = next(self._script)
+
+    def switch_to(self, context: AbstractContextManager) -> None:
+        self._entered.close()
+        self._entered.enter_context(context)
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if self._around:
+            self.switch_to(self._around(batch))
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        self._entered.close()
         try:
-            next(self._script)
+            self._around = next(self._script)
         except StopIteration:
             self.finished = trainer.should_stop = True
-
-    def _close(self, *_: Any) -> None:
-        if hasattr(self, "_script"):
-            self._script.close()
-
-    on_train_end = on_exception = _close  # type: ignore[assignment]

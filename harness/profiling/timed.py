@@ -3,15 +3,17 @@
 import gc
 import statistics
 import time
-from contextlib import ExitStack
+from contextlib import nullcontext
+from itertools import repeat
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
+from torch.profiler import record_function
 
 from harness.callbacks import StepTimer, step_timer
 from harness.internals.trainer import call_before_fetch
-from harness.profiling.steps import Script, Scripted, batches, synchronized_clock
-from harness.profiling.trace import DATA, STEP, Recording, Trace, busy_time
+from harness.profiling.steps import Script, Scripted, synchronized_clock
+from harness.profiling.trace import DATA, STEP, Trace, busy_time, recording, step_span
 from harness.profiling.waits import Waits
 
 _LEAST_STEPS, _LEAST_SECONDS, _MOST_SECONDS = 32, 2, 30
@@ -50,37 +52,32 @@ class Stopwatch(StepTimer):
 
 class TimedSteps(Scripted):
     def __init__(self, steps: int | None) -> None:
+        super().__init__()
         self.steps, self.stopwatch, self.waits = steps, Stopwatch(), Waits()
         self.observers = [self.stopwatch, self]
-        self.traced_steps = 0
-        self._tracing = False
 
     def script(self, trainer: Trainer, module: LightningModule) -> Script:
         device, cycle = trainer.strategy.root_device, trainer.accumulate_grad_batches
-        with ExitStack() as stack:
-            stack.callback(call_before_fetch(trainer, lambda: self._enter(DATA)))
-            yield from batches((10 if device.type == "cuda" else 3) * cycle)
-            while self.stopwatch.warming_up:
-                yield
-            gc.collect()  # a full collection is rare in a real run, and would dominate a short timing
-            began = synchronized_clock(device)
-            for _ in range(_QUEUED_BATCHES):
-                if time.perf_counter() - began < _SETTLING_SECONDS:
-                    yield
-            self.stopwatch.lap()
-            began, count = synchronized_clock(device), 0
-            while not self._enough(count, 8 * cycle, time.perf_counter() - began):
-                yield
-                count += 1
-            self.clock_ms = 1000 * (synchronized_clock(device) - began) / count
-            self.timings = self.stopwatch.lap()
-            self.recording = Recording(device)
-            self.traced_steps = cycle * max(2, min(_TRACED_STEPS, int(1000 * _TRACED_SECONDS / self.clock_ms)) // cycle)
-            stack.enter_context(self.recording.running())
-            with self.waits.on_gpu() if device.type == "cuda" else ExitStack():
-                self._tracing = True
-                yield from batches(self.traced_steps)
-                self._tracing = False
+        self.undo.callback(call_before_fetch(trainer, self._mark_fetch))
+        yield from repeat(None, (10 if device.type == "cuda" else 3) * cycle)
+        while self.stopwatch.warming_up:
+            yield None
+        gc.collect()  # a full collection is rare in a real run, and would dominate a short timing
+        began = synchronized_clock(device)
+        for _ in range(_QUEUED_BATCHES):
+            if time.perf_counter() - began < _SETTLING_SECONDS:
+                yield None
+        self.stopwatch.lap()
+        began, count = synchronized_clock(device), 0
+        while not self._enough(count, 8 * cycle, time.perf_counter() - began):
+            yield None
+            count += 1
+        self.clock_ms = 1000 * (synchronized_clock(device) - began) / count
+        self.timings = self.stopwatch.lap()
+        self.traced_steps = cycle * max(2, min(_TRACED_STEPS, int(1000 * _TRACED_SECONDS / self.clock_ms)) // cycle)
+        with recording(device) as self.profiler:
+            with self.waits.on_gpu() if device.type == "cuda" else nullcontext():
+                yield from repeat(step_span, self.traced_steps)
             synchronized_clock(device)
 
     def _enough(self, count: int, multiple: int, seconds: float) -> bool:
@@ -89,18 +86,9 @@ class TimedSteps(Scripted):
         long_enough = seconds >= _MOST_SECONDS or (count >= _LEAST_STEPS and seconds >= _LEAST_SECONDS)
         return long_enough and count % multiple == 0
 
-    def _enter(self, span: str | None) -> None:
-        if self._tracing:
-            self.recording.spans.close()
-            if span:
-                self.recording.spans.open(span)
-
-    def on_train_batch_start(self, *_: Any) -> None:
-        self._enter(STEP)
-
-    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
-        self._enter(None)
-        super().on_train_batch_end(trainer)
+    def _mark_fetch(self) -> None:
+        if self._around is step_span:
+            self.switch_to(record_function(DATA))
 
 
 def split_time(timings: list[step_timer.Timing], trace: Trace, traced_steps: int, on_gpu: bool) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 import json
 import re
-import warnings
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
@@ -15,6 +14,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
 from harness.files import WriteError
+from harness.internals.patching import ignoring
 
 STEP, DATA, LAYER, WAIT = "step", "data", "layer: ", "waited at "
 _ON_DEVICE = ("kernel", "gpu_memcpy", "gpu_memset")
@@ -41,7 +41,6 @@ class Event(NamedTuple):
     name: str
     start: float
     end: float
-    thread: Any
     details: dict[str, Any]
 
     @property
@@ -85,7 +84,7 @@ class Trace:
         for entry in entries:
             if entry.get("ph") == "X":
                 start = float(entry["ts"])
-                event = Event(entry["name"], start, start + entry["dur"], entry["tid"], entry.get("args", {}))
+                event = Event(entry["name"], start, start + entry["dur"], entry.get("args", {}))
                 self._events[entry.get("cat", "")].append(event)
 
     def events(self, *categories: str) -> list[Event]:
@@ -121,51 +120,28 @@ def busy_time(work: list[Work], on_gpu: bool) -> float:
     return total
 
 
-class Spans:
-    """Named spans in the trace, opened in one hook and closed in another."""
-
-    def __init__(self) -> None:
-        self._open: list[Any] = []
-
-    def open(self, name: str) -> None:
-        self._open.append(record_function(name).__enter__())
-
-    def close(self) -> None:
-        if self._open:
-            self._open.pop().__exit__(None, None, None)
-
-    def close_all(self) -> None:
-        while self._open:
-            self.close()
+@contextmanager
+def recording(device: torch.device) -> Iterator[profile]:
+    """The caller waits for the device at both ends, so that the trace holds whole steps."""
+    activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * (device.type == "cuda")]
+    with ignoring(".*Profiler clears events"), profile(activities=activities) as profiler:
+        yield profiler
 
 
-class Recording:
-    def __init__(self, device: torch.device) -> None:
-        self.device, self.spans = device, Spans()
-        self._profiler = profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * (device.type == "cuda")])
+def read_trace(profiler: profile) -> tuple[bytes, Trace]:
+    try:
+        with TemporaryDirectory() as folder:
+            profiler.export_chrome_trace(str(file := Path(folder, "trace.json")))
+            content = file.read_bytes()
+        return content, Trace(json.loads(content.decode(errors="replace"), strict=False)["traceEvents"])
+    except (OSError, ValueError, RuntimeError) as error:  # the profiler does not say when a write fails
+        raise WriteError(
+            "Could not write the trace to the temporary folder. Free some space, or set TMPDIR."
+        ) from error
 
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        """The caller waits for the device before and after, so that the trace holds whole steps."""
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*Profiler clears events")
-            self._profiler.start()
-        try:
-            yield
-        finally:
-            self.spans.close_all()
-            self._profiler.stop()
 
-    def read(self) -> tuple[bytes, Trace]:
-        try:
-            with TemporaryDirectory() as folder:
-                self._profiler.export_chrome_trace(str(file := Path(folder, "trace.json")))
-                content = file.read_bytes()
-            return content, Trace(json.loads(content.decode(errors="replace"), strict=False)["traceEvents"])
-        except (OSError, ValueError, RuntimeError) as error:  # the profiler does not say when a write fails
-            raise WriteError(
-                "Could not write the trace to the temporary folder. Free some space, or set TMPDIR."
-            ) from error
+def step_span(batch: Any) -> record_function:
+    return record_function(STEP)
 
 
 def kernel_figures(work: list[Work], steps: int) -> dict[str, list[dict[str, Any]]]:
