@@ -78,7 +78,7 @@ class MemoryTracker(TorchDispatchMode):
         """Call after backward: what it made and left alive are gradients."""
         for life in list(self._alive.values()):
             life.kind = GRADIENTS if life.kind == BACKWARD else life.kind
-        owners = {each: name for name, layer in layers.items() for each in layer.parameters(recurse=False)}
+        owners: dict[Tensor, str] = {each: name for name, layer in layers.items() for each in layer.parameters(False)}
         self.name(list(module.buffers()), WEIGHTS)
         for parameter in itertools.chain(module.parameters(), *map(parameters_of, optimizers)):
             self.name([optimizer.state.get(parameter) for optimizer in optimizers], STATE, owners.get(parameter))
