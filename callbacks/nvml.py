@@ -1,13 +1,14 @@
 """Readings of one card through NVML."""
 
-import logging
 from collections.abc import Callable
-from contextlib import suppress
+from importlib import import_module
 from typing import Any
 
 import torch
 
-_log = logging.getLogger(__name__)
+from harness.notices import notice
+
+_CARD = "finding the card"
 # NVML's reasons for lowering the clocks, other than being idle or set so.
 _THROTTLING = {
     0x4: "power cap",
@@ -25,40 +26,30 @@ class Card:
     """
 
     def __init__(self, device: torch.device) -> None:
-        self._nvml: Any = None
-        self._handle = None
+        self._handle, self._noticed = None, False
         self._failed: set[str] = set()
-        self._noticed = False
-        try:
-            import pynvml
-        except ImportError:
-            self._notice("nvidia-ml-py is not installed")
-            return
-        self._nvml = pynvml
         uuid = torch.cuda.get_device_properties(device).uuid
-        try:
-            pynvml.nvmlInit()
-            with suppress(pynvml.NVMLError):
-                self._handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
-            if self._handle is None:
-                self._handle = pynvml.nvmlDeviceGetHandleByUUID(f"MIG-{uuid}")
-        except (pynvml.NVMLError, AttributeError) as error:
-            self._notice(error)
+        self._read(_CARD, lambda nvml, _: nvml.nvmlInit())
+        self._handle = self._read(
+            _CARD,
+            lambda nvml, _: nvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}"),
+            lambda nvml, _: nvml.nvmlDeviceGetHandleByUUID(f"MIG-{uuid}"),
+        )
 
-    def _notice(self, reason: object) -> None:
+    def _notice(self, reason: str) -> None:
         if not self._noticed:
-            _log.warning("NVML cannot give some of this GPU's figures (%s), so they are left out.", reason)
+            notice(f"NVML cannot give some of this GPU's figures ({reason}), so they are left out.")
         self._noticed = True
 
     def _read(self, name: str, *queries: Callable[[Any, Any], Any]) -> Any:
         """The first answer. NVML removes calls and adds others, so the driver or the package may lack any of them."""
-        if self._handle is None or name in self._failed:
+        if name in self._failed or _CARD in self._failed:
             return None
         for query in queries:
             try:
-                return query(self._nvml, self._handle)
-            except (self._nvml.NVMLError, AttributeError) as error:
-                reason = f"{name}: {error}"
+                return query(import_module("pynvml"), self._handle)
+            except Exception as error:  # NVML's own class of errors is missing with the package
+                reason = "nvidia-ml-py is not installed" if isinstance(error, ImportError) else f"{name}: {error}"
         self._failed.add(name)
         self._notice(reason)
         return None
