@@ -7,7 +7,6 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import BaseFinetuning
 
 from harness.checkpoint.resuming import Resuming
-from harness.internals.trainer import epochs_begun
 
 
 class Thawing(Callback):
@@ -16,11 +15,14 @@ class Thawing(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         positions = [each.position for each in trainer.callbacks if isinstance(each, Resuming)]  # type: ignore[attr-defined]
         under_way = any(position and position.batch for position in positions)
+        loop = trainer.fit_loop
+        # Those whose `on_train_epoch_start` will not run again.
+        past = trainer.current_epoch + bool(loop.restarted_mid_epoch or loop.restarted_on_epoch_end) + under_way
         for schedule in trainer.callbacks:  # type: ignore[attr-defined]
             if isinstance(schedule, BaseFinetuning):
                 rehearsal = copy.copy(schedule)
                 vars(rehearsal)["verbose"] = False
                 for optimizer in trainer.optimizers:
                     scratch = torch.optim.SGD([dict(optimizer.param_groups[0])])
-                    for epoch in range(epochs_begun(trainer) + under_way):
+                    for epoch in range(past):
                         rehearsal.finetune_function(pl_module, epoch, scratch)

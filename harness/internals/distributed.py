@@ -1,7 +1,7 @@
 """Private names of torch's collectives, sharded tensors and FSDP2."""
 
 from collections.abc import Iterator
-from functools import partial
+from functools import partialmethod
 from typing import Any
 
 import torch
@@ -53,21 +53,17 @@ def acting_as_wholes() -> undo_all:
     """
     from torch.distributed.tensor import DTensor
 
-    def reduced(method: Any, /, *args: Any, **kwargs: Any) -> Any:
-        result = method(*args, **kwargs)
+    def reduced(tensor: Tensor, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = method(tensor, *args, **kwargs)
         return whole(result) if is_sharded(result) and not result.ndim else result
 
-    def read(method: Any, tensor: Tensor) -> Any:
+    def read(tensor: Tensor, method: Any) -> Any:
         return method(whole(tensor))
 
     changes: dict[str, Any] = {"data": property(Tensor.detach, assign)}
-    for names, wrapper in ((_REDUCTIONS, reduced), (_READINGS, read)):
-        changes |= {name: _as_method(partial(wrapper, getattr(Tensor, name))) for name in names}
+    changes |= {name: partialmethod(reduced, getattr(Tensor, name)) for name in _REDUCTIONS}
+    changes |= {name: partialmethod(read, getattr(Tensor, name)) for name in _READINGS}
     return undo_all(*(set_attribute(DTensor, name, value) for name, value in changes.items()))
-
-
-def _as_method(function: Any) -> Any:
-    return lambda *args, **kwargs: function(*args, **kwargs)
 
 
 def is_view(tensor: Tensor) -> bool:

@@ -137,9 +137,9 @@ _OWNERS = {"torch": "torch", "layer": "torch", "optimizer": "torch", "metric": "
 _ABSENT = object()
 
 
-def find(name: str, **roots: Any) -> Any:
+def find(name: str) -> Any:
     """None if it is missing, for what a module needs in order to be imported."""
-    return None if (found := _resolve(name, roots)) is _ABSENT else found
+    return None if (found := _resolve(name, {})) is _ABSENT else found
 
 
 def _resolve(name: str, roots: dict[str, Any]) -> Any:
@@ -148,16 +148,11 @@ def _resolve(name: str, roots: dict[str, Any]) -> Any:
         found = roots[path] if path in roots else import_module(path)
         for part in rest:
             path = f"{path}.{part}"
-            found = getattr(found, part) if hasattr(found, part) else _submodule(found, path)
-    except ImportError:
+            unimported = isinstance(found, ModuleType) and not hasattr(found, part)
+            found = import_module(path) if unimported else getattr(found, part)
+    except (ImportError, AttributeError):
         return _ABSENT
     return found
-
-
-def _submodule(owner: Any, path: str) -> Any:
-    if not isinstance(owner, ModuleType):
-        raise ImportError(path)
-    return import_module(path)
 
 
 def available(feature: str, **roots: Any) -> bool:

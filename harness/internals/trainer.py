@@ -186,12 +186,6 @@ def batches_begun(trainer: Trainer) -> int:
     return trainer.fit_loop.epoch_loop.batch_progress.current.ready
 
 
-def epochs_begun(trainer: Trainer) -> int:
-    """Those whose `on_train_epoch_start` will not run again, as of `on_train_start`."""
-    loop = trainer.fit_loop
-    return trainer.current_epoch + bool(loop.restarted_mid_epoch or loop.restarted_on_epoch_end)
-
-
 def skips_backward(trainer: Trainer) -> bool:
     """As in the epoch that StochasticWeightAveraging adds for BatchNorm."""
     return trainer.fit_loop._skip_backward
