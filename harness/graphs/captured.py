@@ -58,6 +58,10 @@ class Memory:
         self.adds = False
         self.exceeded: str | None = None  # why some calls got no graph
 
+    def add_slot(self) -> Slot:
+        self.slots.append(Slot())
+        return self.slots[-1]
+
     def start_adding(self) -> None:
         """Later graphs can add to the gradients that earlier calls have left."""
         self.adds, self.graphs = True, {}
@@ -105,7 +109,7 @@ def with_stand_ins(
     leaves: Sequence[Tensor], inputs: Sequence[Tensor], stand_ins: Sequence[int], settings: Settings
 ) -> list[Tensor]:
     used, recording = list(leaves), torch.is_grad_enabled()
-    with torch.no_grad():
+    with torch.no_grad(), settings.growing():
         copies = settings.copies([inputs[at] for at in stand_ins]) if settings.copies else []
     for at, copy in zip(stand_ins, copies, strict=True):
         used[at] = copy.data.requires_grad_(recording and inputs[at].requires_grad)

@@ -28,7 +28,8 @@ class KeyedWork:
         full_key = (name, key())
         replay = self._graphs.get(full_key) or self._capture(name, full_key, work)
         if replay is None:
-            return work()
+            with self.recorder.growing():  # the first update makes the optimizer's state
+                return work()
         self.replays[name] += 1
         return replay()
 

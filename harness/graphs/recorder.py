@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from harness.graphs.other_threads import others_waiting
-from harness.internals.autograd import borrowed, free_blas_scratch, leave_pool
+from harness.internals.autograd import borrowed, free_blas_scratch, leave_pool, segment_growth
 from harness.internals.patching import collection_paused, ignoring
 from harness.internals.pytorch import TorchDispatchMode
 
@@ -76,13 +76,19 @@ class Recorder:
     def __init__(self, device: torch.device, on_capture: Callable[[], None]) -> None:
         self.device, self._stream, self._on_capture = device, _capturing_stream(device), on_capture
         self._scratch: Any = None
+        self._uses_blas = False
+        # For pools and for lasting tensors, which cannot give back the gaps between their blocks.
+        self.growing = segment_growth(device)
 
     @contextmanager
-    def sharing_scratch(self) -> Iterator[None]:
-        """Has captures use a workspace for cuBLAS that all graphs share, instead of one that others may free."""
-        before = self.allocated()
-        free_blas_scratch()
-        if in_use := self.allocated() < before:
+    def sharing_scratch(self, eager_too: bool) -> Iterator[None]:
+        """Has captures use a workspace for cuBLAS that all graphs share, instead of one that others may free.
+
+        Args:
+            eager_too: Eager code needs one as well. It is made now, while there may still be a way back.
+        """
+        self.free_scratch()
+        if self._uses_blas:
             with torch.cuda.device(self.device), torch.cuda.stream(self._stream), collection_paused():
                 self._scratch = self._scratch or torch.cuda.MemPool()
                 with torch.cuda.use_mem_pool(self._scratch):
@@ -91,8 +97,15 @@ class Recorder:
             yield
         finally:
             free_blas_scratch()
-        if in_use:  # now, while there may still be a way back
+        if self._uses_blas and eager_too:
             torch.cuda.current_blas_handle()
+
+    def free_scratch(self) -> bool:
+        """That of eager code. Whether there was one."""
+        before = self.allocated()
+        free_blas_scratch()
+        self._uses_blas |= (freed := self.allocated() < before)
+        return freed
 
     def forget_scratch(self) -> None:
         """Once no graph is left."""
@@ -120,7 +133,8 @@ class Recorder:
                 # A loader's threads may go on using CUDA.
                 graph.capture_begin(handle, capture_error_mode="thread_local")
             try:
-                result = work()
+                with self.growing():
+                    result = work()
             except BaseException:
                 with suppress(RuntimeError):
                     self._end(graph, handle)
@@ -179,12 +193,17 @@ class Recorder:
         return torch.cuda.memory_stats_as_nested_dict(self.device)[kind]["all"][when]
 
     def spare(self) -> int:
-        """What this process could still reserve."""
-        free, total = torch.cuda.mem_get_info(self.device)
-        return min(free, int(total * torch.cuda.get_per_process_memory_fraction(self.device)) - self.reserved())
+        return spare_bytes(self.device)
 
     def free_cache(self) -> None:
         torch.cuda.empty_cache()
+
+
+def spare_bytes(device: torch.device) -> int:
+    """What this process could still reserve."""
+    free, total = torch.cuda.mem_get_info(device)
+    limit = int(total * torch.cuda.get_per_process_memory_fraction(device))
+    return min(free, limit - torch.cuda.memory_stats_as_nested_dict(device)["reserved_bytes"]["all"]["current"])
 
 
 @cache

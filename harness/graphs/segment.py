@@ -243,15 +243,18 @@ class Segment:
         rare = len(self._misses) > _MANY_SIZES and self._misses[sizes] < _SIGHTINGS
         if rare or not (budget and budget.may_capture):
             return None
-        if slot is None:
-            memory.slots.append(slot := Slot())
         try:
-            return self._capture(sizes, inputs, slot)
+            return self._capture(sizes, inputs, slot or memory.add_slot())
+        except torch.OutOfMemoryError as error:
+            del slot  # so that its pool can go
+            let_go(error)
+            if not budget.try_again():
+                self._fail(error)
         except Exception as error:
-            if sizes in self._random_starts or isinstance(error, torch.OutOfMemoryError):
+            if sizes in self._random_starts:
                 self._fail(error)
             self._rehearses_sizes = True  # some library has to see a size once
-            return None
+        return None
 
     def _capture(self, sizes: Sizes, inputs: Sequence[Tensor], slot: Slot) -> Captured | None:
         settings = self.settings
@@ -272,7 +275,8 @@ class Segment:
         weights = [inputs[at] for at in self._weights if inputs[at] not in homes.of]
         if weights and patterns and not uncopied:
             settings.budget.free_cache()
-            homes.provide(weights, settings.assign_gradients)
+            with settings.growing():
+                homes.provide(weights, settings.assign_gradients)
             settings.budget.recorder.free_cache()
         regions = self._regions
         regions.starts = dict(self._random_starts.get(sizes, {}))

@@ -54,7 +54,10 @@ class Settings:
     compiled: dict[str, Callable[..., Any]] = field(default_factory=dict)
 
     def warming_up(self) -> AbstractContextManager:
-        return self.budget.warming_up() if self.budget else nullcontext()
+        return self.budget.needs.warming_up() if self.budget else nullcontext()
+
+    def growing(self) -> AbstractContextManager:
+        return self.budget.recorder.growing() if self.budget else nullcontext()
 
     def disown(self) -> None:
         """A loss that the module keeps leads here through autograd, where the garbage collector cannot follow."""

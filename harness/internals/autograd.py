@@ -1,5 +1,6 @@
 """Private names that tell what torch is in the middle of, and that CUDA graphs need."""
 
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from harness.internals.patching import Undo, set_attribute
+from harness.internals.patching import Undo, set_attribute, set_shared, undo_all
 
 
 def is_watched() -> bool:
@@ -76,6 +77,32 @@ def around_backward(wrapper: Callable[..., Any]) -> Undo:
 def free_blas_scratch() -> None:
     """Each stream gets a new one when it next needs it."""
     torch._C._cuda_clearCublasWorkspaces()
+
+
+def segment_growth(device: torch.device) -> Callable[[], undo_all]:
+    """Gives a context in which a pool takes its memory as one range that grows, so that freed blocks merge.
+
+    It does nothing if the allocator is another, does so already, or cannot map memory on this device.
+    """
+    if torch.cuda.get_allocator_backend() != "native" or sys.platform != "linux":
+        return undo_all
+    own = torch.cuda.memory._snapshot()["allocator_settings"]
+    if own["expandable_segments"]:
+        return undo_all
+
+    def switch(on: bool) -> None:
+        # A setting that is left out goes back to its default, except for this one.
+        chosen = own["PYTORCH_CUDA_ALLOC_CONF"]
+        torch._C._accelerator_setAllocatorSettings(f"{chosen},expandable_segments:{on}".lstrip(","))
+        torch._C._accelerator_setAllocatorSettings(chosen)
+
+    growing = partial(set_shared, "expandable segments", bool, switch, True)
+    try:
+        with growing():
+            torch.empty(1, device=device)
+    except RuntimeError:
+        return undo_all
+    return growing
 
 
 def leave_pool(device: torch.device, pool: Any) -> None:

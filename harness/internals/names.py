@@ -82,7 +82,13 @@ TABLE: dict[str, tuple[str, str]] = {
         torch._dynamo.variables.higher_order_ops.AutogradFunctionApplyVariable.trace_backward_graph
         """,
     ),
-    "cuda graphs": ("nothing is replayed", "torch._C._cuda_clearCublasWorkspaces torch._C._cuda_endAllocateToPool"),
+    "cuda graphs": (
+        "nothing is replayed",
+        """
+        torch._C._cuda_clearCublasWorkspaces torch._C._cuda_endAllocateToPool torch.cuda.memory._snapshot
+        torch._C._accelerator_setAllocatorSettings
+        """,
+    ),
     "resuming": (
         "Lightning's own restart takes the place of exact resuming",
         """

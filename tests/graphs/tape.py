@@ -107,7 +107,10 @@ class TapeRecorder:
         return len(self.tapes) * 2**20
 
     allocated = ever_allocated = peak = reserved
-    sharing_scratch = staticmethod(nullcontext)
+    growing, free_scratch = staticmethod(nullcontext), staticmethod(bool)
+
+    def sharing_scratch(self, eager_too):
+        return nullcontext()
 
     def spare(self):
         return self.limit - self.reserved()

@@ -14,6 +14,7 @@ import harness
 from harness.errors import InputError
 from harness.graphs import obstacles, recorder
 from harness.graphs.budget import Budget
+from harness.graphs.needs import Needs
 from harness.graphs.recorder import Recorder
 from harness.graphs.segment import MAX_SLOTS
 from tests.graphs import habits, two_ranks
@@ -81,7 +82,7 @@ def test_a_capture_that_fails_midway_loses_no_step(graphs, monkeypatch, error, f
         def spoilt():
             result = work()
             calls.append(result is not None)
-            if calls[-1] and sum(calls) == failing:
+            if calls[-1] and sum(calls) % failing == 0:
                 raise type(error)(str(error))
             return result
 
@@ -115,7 +116,7 @@ def test_a_small_part_that_grows_manyfold_does_not_make_the_rest_of_a_step_seem_
     tape, held = TapeRecorder(torch.device("cpu"), None), [0]
     monkeypatch.setattr(tape, "allocated", lambda: held[0])
     budget, tape.limit = Budget(tape), 2**30
-    budget._eager_step = 2**29
+    budget.needs.whole_step = 2**29
     for slot, size in (("large", 2**28), ("small", 2**9), ("small", 2**19)):
         with budget.capturing(slot) as note_activations:
             held[0] = size
@@ -124,6 +125,16 @@ def test_a_small_part_that_grows_manyfold_does_not_make_the_rest_of_a_step_seem_
     tape.limit = 2**28
     with pytest.raises(torch.OutOfMemoryError), budget.capturing("large") as note_activations:
         note_activations()
+
+
+@pytest.mark.parametrize(("failures", "replayed"), [(1, ["net"]), (2, [])])
+def test_graphs_that_leave_no_room_get_one_more_try(graphs, monkeypatch, failures, replayed):
+    needs = iter([2.0**60] * failures)
+    monkeypatch.setattr(Needs, "beside_graphs", property(lambda _: next(needs, 0)))
+    ours = train(harness.Trainer, habits.CallsTwice, graphs)
+    assert_alike(ours, train(L.Trainer, habits.CallsTwice, graphs), 2e-5)
+    replay = ours.trainer.summary["replay"]
+    assert replay["training"] == replayed and bool(replay["held_back"]) != bool(replayed)
 
 
 def test_a_call_whose_graphs_are_dropped_before_its_backward_pass_runs_again(graphs):

@@ -72,3 +72,15 @@ def test_another_thread_may_use_cuda_throughout():
         thread.join()
     assert not errors and len(rounds) > 10 and all(map(math.isfinite, rounds))
     assert bool(module.trainer.summary["replay"]["training"]) == (sys.version_info >= (3, 12))
+
+
+def test_growing_shapes_share_a_pool_as_large_as_the_largest_and_the_allocator_is_left_as_it_was():
+    recorder, pool, replays = Recorder(torch.device("cuda", 0), lambda: None), Pool(), []
+    settings, total = torch.cuda.memory._snapshot()["allocator_settings"], torch.zeros((), device="cuda")
+    before = torch.cuda.memory_reserved()
+    for mib in range(100, 201, 25):
+        replays.append(recorder.capture(lambda n=mib: total.add_(torch.ones(n * 2**18, device="cuda")[-1]), pool)[0])
+    assert torch.cuda.memory_reserved() - before < 240 * 2**20  # apart, they would take 750
+    for replay in replays:
+        replay()
+    assert total == 5 and torch.cuda.memory._snapshot()["allocator_settings"] == settings
