@@ -16,7 +16,10 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
 
 from harness.errors import require
+from harness.graphs.recorder import spare_bytes
+from harness.internals.autograd import free_blas_scratch
 from harness.internals.distributed import Alone, local
+from harness.internals.names import available
 from harness.internals.patching import Undo, set_attribute, undo_all
 from harness.internals.trainer import PooledLogs
 from harness.memory.advice import is_out_of_memory, lasting_bytes
@@ -24,8 +27,8 @@ from harness.memory.pieces import cut
 from harness.optim.casting import map_tensors
 from harness.ranks import gather
 
-# For fragmentation, for a second size of piece beside the graphs, and for batches that need more than the first.
-_HEADROOM = 1.25
+# For the graphs' own inputs and outputs, and for batches that need more than the first.
+_HEADROOM = 1.15
 _LARGE_BYTES = 2**24
 
 
@@ -46,6 +49,8 @@ def largest_size(trainer: Trainer, hook: str, batch: Any, samples: int, rest: tu
 
     sizes = sorted({-(-samples // count) for count in range(2, samples + 1)})
     fitting = samples if not is_too_large(samples) else [0, *sizes][bisect_left(sizes, True, key=is_too_large)]
+    if trainer.strategy.root_device.type == "cuda":
+        _empty_cache()
     if not (size := min(gather(fitting or min(ran, default=0), trainer.world_size))):
         raise torch.OutOfMemoryError("Not even one sample fits.")
     return size
@@ -56,10 +61,10 @@ def _rehearse(trainer: Trainer, hook: str, pieces: Iterator[Any], rest: tuple) -
     strategy: Any = trainer.strategy
     device, training = strategy.root_device, hook == "training_step"
     if on_gpu := device.type == "cuda":
-        torch.cuda.empty_cache()
+        _empty_cache()
         torch.cuda.reset_peak_memory_stats(device)
-        before, (free, total) = torch.cuda.memory_reserved(device), torch.cuda.mem_get_info(device)
-        free = min(free, int(total * torch.cuda.get_per_process_memory_fraction(device)) - before)
+        allocated, reserved = torch.cuda.memory_allocated(device), torch.cuda.memory_reserved(device)
+        free = spare_bytes(device)
     with ExitStack() as stack:
         stack.enter_context(isolate_rng(include_cuda=False))
         stack.enter_context(torch.random.fork_rng([device] * (device.type != "cpu"), device_type=device.type))
@@ -81,8 +86,16 @@ def _rehearse(trainer: Trainer, hook: str, pieces: Iterator[Any], rest: tuple) -
             trainer.lightning_module.zero_grad()
     if failed or not on_gpu:
         return None if failed else 0
-    need = torch.cuda.max_memory_reserved(device) - before
-    return free - _HEADROOM * need - (_still_to_come(trainer) if training else 0)
+    eager = torch.cuda.max_memory_reserved(device) - reserved  # with the gaps between its blocks
+    need = max(eager, _HEADROOM * (torch.cuda.max_memory_allocated(device) - allocated))
+    return free - need - (_still_to_come(trainer) if training else 0)
+
+
+def _empty_cache() -> None:
+    """cuBLAS's workspace may have come to lie in a block that was made for a large piece, and would keep all of it."""
+    if available("cuda graphs"):
+        free_blas_scratch()
+    torch.cuda.empty_cache()
 
 
 def _still_to_come(trainer: Trainer) -> int:
