@@ -21,12 +21,12 @@ from torch.utils.data import DataLoader
 import harness
 from benchmarks.clock import machine, markdown
 from benchmarks.turns import Figures, Turn, contest
-from benchmarks.workloads import CHANGING, WORKLOADS
+from benchmarks.workloads import WARM_UPS, WORKLOADS
 from harness.graphs.shapes import tensors_in
 from harness.tracking.quiet import quieten
 
 TRAINERS = {"stock": L.Trainer, "harness": harness.Trainer}
-_EPOCH, _BATCHES_BYTES, _TOGETHER = 5000, 2**29, 6
+_EPOCH, _RUN, _BATCHES_BYTES, _TOGETHER = 5000, 500, 2**29, 6
 
 
 def time_workload(name: str, contender: str, turn: Turn) -> Figures:
@@ -54,11 +54,6 @@ def time_workload(name: str, contender: str, turn: Turn) -> Figures:
     return {"mib": (torch.cuda.max_memory_reserved() - data) / 2**20}
 
 
-def _warm_up(name: str) -> int:
-    """Both Trainers have work to do for each new shape."""
-    return 250 if name in CHANGING else 30
-
-
 class _Stop(L.Callback):
     """Leaves the rest of the epoch out, so that the Trainer plans for a run of real length."""
 
@@ -75,8 +70,10 @@ def report(results: dict[tuple[str, str], Figures], names: list[str]) -> str:
         stock, ours = (results.get((name, each)) for each in TRAINERS)
         if stock and ours:
             times = f"{stock['ms']:.1f}", f"{ours['ms']:.1f}", f"{stock['ms'] / ours['ms']:.2f}"
-            rows.append([name, *times, f"{ours['mib'] / stock['mib']:.2f}"])
-    return machine() + "\n\n" + markdown(["", "Stock, ms", "harness, ms", "Speed", "Reserved memory"], rows)
+            theirs, own = (each["warmup_s"] + (_RUN - WARM_UPS[name]) * each["ms"] / 1000 for each in (stock, ours))
+            rows.append([name, *times, f"{theirs / own:.2f}", f"{ours['mib'] / stock['mib']:.2f}"])
+    headers = ["", "Stock, ms", "harness, ms", "Speed", f"Over the first {_RUN} steps", "Reserved memory"]
+    return machine() + "\n\n" + markdown(headers, rows)
 
 
 def main() -> None:
@@ -89,7 +86,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         for start in range(0, len(names), _TOGETHER):
             keys = [(name, each) for name in names[start : start + _TOGETHER] for each in TRAINERS]
-            results |= contest({key: (partial(time_workload, *key), Turn(_warm_up(key[0]), 10)) for key in keys})
+            results |= contest({key: (partial(time_workload, *key), Turn(WARM_UPS[key[0]], 10)) for key in keys})
     print(report(results, names))
     if len(results) < len(TRAINERS) * len(names):
         raise SystemExit("Some figures are missing. The errors are above the table.")

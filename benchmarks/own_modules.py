@@ -117,6 +117,7 @@ def main() -> None:
     parser.add_argument("--networks", nargs="*", default=networks.NETWORKS, choices=networks.NETWORKS)
     parser.add_argument("--contenders", nargs="+", default=[*CONTENDERS, *BUILT_IN], choices=[*CONTENDERS, *BUILT_IN])
     parser.add_argument("--profile", type=Path, help="A folder for a table of each contender's kernels.")
+    parser.add_argument("--together", type=int, default=1, help="Networks that warm up at once, each in 50 GiB.")
     given = parser.parse_args()
     if given.profile:
         given.profile.mkdir(parents=True, exist_ok=True)
@@ -133,8 +134,10 @@ def main() -> None:
     multiprocessing.forkserver.ensure_running()  # from here, where it can import the benchmarks
     results: dict[tuple[str, str], Figures] = {}
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
-        for name in dict.fromkeys(name for name, _ in jobs):  # together they would not fit the GPU
-            results |= contest({key: job for key, job in jobs.items() if key[0] == name})
+        names = list(dict.fromkeys(name for name, _ in jobs))
+        for start in range(0, len(names), given.together):
+            chosen = names[start : start + given.together]
+            results |= contest({key: job for key, job in jobs.items() if key[0] in chosen})
     print(report(results, list(given.networks)))
     if failed := [" ".join(key) for key in jobs if key not in results]:
         raise SystemExit(f"No figures for {'; '.join(failed)}. The errors are above the tables.")

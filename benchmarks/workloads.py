@@ -172,4 +172,5 @@ WORKLOADS: dict[str, Callable[..., Any]] = {
     "GRU tagger, padded": gru_tagger,
     "Spectral-norm GAN": Gan,
 }
-CHANGING = {"DistilBERT, padded", "T5, padded", "GRU tagger, padded"}
+# Both Trainers have work to do for each new shape.
+WARM_UPS = dict.fromkeys(WORKLOADS, 30) | {"DistilBERT, padded": 250, "T5, padded": 120, "GRU tagger, padded": 250}
