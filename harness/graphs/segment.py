@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from harness.graphs import reading
 from harness.graphs.captured import Captured, Memory, Pattern, Plan, Run, Slot, as_leaf, with_stand_ins
 from harness.graphs.delivery import StandIn
 from harness.graphs.obstacles import OFTEN, SCATTERED, NotReplayable, let_go
+from harness.graphs.passes import reading
 from harness.graphs.passes.blocks import compile_blocks
 from harness.graphs.passes.layout import reordered_inputs, use_channels_last
 from harness.graphs.passes.recomputation import Regions

@@ -14,7 +14,7 @@ from torch import Tensor, fx, nn
 from harness.graphs import obstacles
 from harness.graphs.captured import Memory
 from harness.graphs.obstacles import NotReplayable, explain
-from harness.graphs.reading import check_replayable
+from harness.graphs.passes.reading import check_replayable
 from harness.graphs.segment import Segment
 from harness.graphs.settings import Settings
 from harness.graphs.shapes import Sightings, tensors_in

@@ -1,1 +1,1 @@
-"""Rewrites of a trace that leave its meaning as it is."""
+"""Reading a trace, and rewrites that leave its meaning as it is."""

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import fx, nn
 
+from harness.graphs.passes.reading import CONVOLUTIONS, PRODUCTS, name_of, placeholders, results, tensors_of
 from harness.graphs.passes.recomputation import is_region
-from harness.graphs.reading import CONVOLUTIONS, PRODUCTS, name_of, placeholders, results, tensors_of
 from harness.internals.dynamo import RECURRENT, compile_graph
 
 _LEAST_REPEATS = 4

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, fx
 
-from harness.graphs.reading import name_of, placeholders, results, tensors_of
+from harness.graphs.passes.reading import name_of, placeholders, results, tensors_of
 from harness.internals.autograd import storage_id
 from harness.internals.dynamo import usual_value
 

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from harness.graphs.delivery import copies_of
 from harness.graphs.obstacles import NotReplayable, source_of
-from harness.graphs.reading import tensors_of
+from harness.graphs.passes.reading import tensors_of
 from harness.graphs.recorder import Recorder, Rewinder
 from harness.internals.dynamo import checkpointed_regions, context_function, example, is_argument
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from harness.graphs.reading import results
+from harness.graphs.passes.reading import results
 from harness.internals.dynamo import example, formula
 
 Sizes = tuple[int, ...]

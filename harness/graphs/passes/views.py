@@ -5,7 +5,7 @@ from collections import Counter
 from torch import Tensor, fx, nn
 
 from harness.graphs.obstacles import NotReplayable
-from harness.graphs.reading import inner_results, name_of, results, tensors_of
+from harness.graphs.passes.reading import inner_results, name_of, results, tensors_of
 from harness.internals.autograd import storage_id
 from harness.internals.dynamo import example
 
