@@ -23,6 +23,7 @@ from harness.internals.distributed import (
     whole,
 )
 from harness.internals.names import available
+from harness.internals.patching import override
 from harness.notices import notice
 from harness.optim.casting import find_kept, map_tensors
 from harness.optim.one_pass import parameters_of
@@ -50,9 +51,12 @@ class FSDP2Strategy(ModelParallelStrategy):
     def setup(self, trainer: Trainer) -> None:
         self._failed = False
         Strategy.setup(self, trainer)
-        if self.shards:
-            self.shards.adopt(self.optimizers)
-        if self.shards and self.world_size > 1 and trainer.state.fn == "fit":
+        if not self.shards:
+            return
+        self.shards.adopt(self.optimizers)
+        for loop in (trainer.validate_loop, trainer.test_loop):  # inference mode drops counters that FSDP reads
+            self.shards.undo.callback(override(loop, "inference_mode", False))
+        if self.world_size > 1 and trainer.state.fn == "fit":
             self.shards.undo.callback(agree_on_sigterm(trainer))
 
     def model_to_device(self) -> None:

@@ -174,6 +174,8 @@ def outcome(module):
 
 
 def train_sharded(names, device, ranks, rank):
+    if ranks == 1:  # Lightning evaluates in inference mode over NCCL, but not over gloo
+        L.pytorch.loops.utilities._distributed_is_initialized = lambda: False
     for name in names:
         kind, options, own, _ = CASES[name]
         options = {"strategy": "fsdp2", **LENGTH} | options | own
@@ -237,7 +239,7 @@ def check(names, device, ranks):
         assert (flat(plain.state_dict()) - start).equal(found["change"]), name
 
 
-@pytest.mark.parametrize(("ranks", "names"), [(2, list(CASES)), (4, ON_FOUR)], ids=["two", "four"])
+@pytest.mark.parametrize(("ranks", "names"), [(1, ["32"]), (2, list(CASES)), (4, ON_FOUR)], ids=["one", "two", "four"])
 def test_ranks_match_one_process(ranks, names):
     check(names, "cpu", ranks)
 
