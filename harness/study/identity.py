@@ -4,6 +4,7 @@ import dis
 import hashlib
 import json
 import sys
+import time
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from functools import cache
@@ -63,15 +64,34 @@ def _contents(path: str, size: int, modified: int, changed: int) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
 
-def imported_code(packages_before: Collection[str]) -> Inputs:
-    """Every module outside these packages and Python's own. Its name counts too, as it may come from elsewhere."""
+def imported_code(packages_before: Collection[str], began: float) -> Inputs:
+    """Every module outside these packages and Python's own, but for those that libraries generate as they run."""
     found: dict[str, str | None] = {f"the version of {name}": version(name) for name in ("torchvision", "torchmetrics")}
     for name, module in list(sys.modules.items()):
         package, file = name.partition(".")[0], getattr(module, "__dict__", {}).get("__file__")
-        if isinstance(file, str) and package not in packages_before and package not in sys.stdlib_module_names:
+        if not isinstance(file, str) or package in packages_before or package in sys.stdlib_module_names:
+            continue
+        by_name = owner_of(file) == "user" and _is_found_by_name(name, file)
+        # A binary that no import finds was built from other inputs and cached, as Triton's launchers are.
+        built = owner_of(file) == "user" and not by_name and not file.endswith(".py")
+        if not built and not written_since(began, file):
             found[str(Path(file).absolute())] = contents = file_digest(file)
-            found |= {f"the module {name}": contents} if owner_of(file) == "user" else {}
+            found |= {f"the module {name}": contents} if by_name else {}  # next time, it may be found elsewhere
     return {name: contents for name, contents in found.items() if contents}
+
+
+def _is_found_by_name(name: str, file: str) -> bool:
+    path = getattr(sys.modules.get(name.rpartition(".")[0]), "__path__", None)
+    with suppress(Exception):  # any package may add a finder
+        return any(getattr(finder.find_spec(name, path), "origin", None) == file for finder in sys.meta_path)
+    return False
+
+
+def written_since(began: float, path: str) -> bool:
+    """Such a file is a run's output. If the user edited it, the run before or the one after has its digest."""
+    with suppress(OSError, ValueError):
+        return began <= Path(path).stat().st_mtime <= time.time()
+    return False
 
 
 def changed_input(before: Inputs, now: Inputs) -> str | None:

@@ -17,9 +17,10 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from harness.data.interface import data_info
 from harness.study.identity import Inputs, digest, file_digest
-from harness.user_code import owner_of
+from harness.user_code import is_in, owner_of
 
 _PROBED, _LEAST_READ, _STREAMED_BATCHES = 128, 1024, 32
+_COMPILERS = ("triton", "torch._inductor")
 
 
 def built_in_description(data: object) -> dict[str, Any]:
@@ -131,6 +132,7 @@ def watch_files() -> Callable[[], Inputs]:
     An audit hook cannot be removed, so this is for a process that times nothing.
     """
     read, written, watching = set(), set(), [True]
+    is_in("", *_COMPILERS)  # finding them may open files, which the hook would see in its turn
 
     def audit(event: str, arguments: tuple[Any, ...]) -> None:
         if event != "open" or not watching or isinstance(arguments[0], int):
@@ -139,9 +141,10 @@ def watch_files() -> Callable[[], Inputs]:
         if path.suffix == ".pyc":
             path = path.parent.parent / f"{path.name.partition('.')[0]}.py"
         quoted = any(frame.f_globals is vars(linecache) for frame in callers)  # for a warning or a traceback
+        compiling = any(is_in(frame.f_code.co_filename, *_COMPILERS) for frame in callers)  # they read their caches
         if arguments[2] & (os.O_WRONLY | os.O_RDWR):
             written.add(path)
-        elif not quoted and any(owner_of(frame.f_code.co_filename) == "user" for frame in callers):
+        elif not (quoted or compiling) and any(owner_of(frame.f_code.co_filename) == "user" for frame in callers):
             read.add(path)
 
     def finish() -> Inputs:

@@ -7,6 +7,7 @@ import pickle
 import signal
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -105,9 +106,9 @@ def _work(job: str, packed: bytes, environment: dict[str, str], sender: Connecti
     outcome: Any
     try:
         work = getattr(import_module("harness.study.cell"), job)
-        packages = {name.partition(".")[0] for name in sys.modules}
+        packages, began = {name.partition(".")[0] for name in sys.modules}, time.time()
         outcome = work(*pickle.loads(packed), sender.send)
-        outcome["inputs"] = outcome.get("inputs", {}) | imported_code(packages)
+        outcome["inputs"] = outcome.get("inputs", {}) | imported_code(packages, began)
     except Interrupted as error:
         outcome = Stop(error.exit_status - 128)
     except KeyboardInterrupt:

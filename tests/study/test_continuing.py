@@ -107,6 +107,45 @@ def test_a_study_never_pools_runs_of_other_code(capsys):
     assert len(saved("out")["cells"]) == 2
 
 
+GENERATING = """
+import importlib.util, os, pathlib, sys, torch
+from tests.subjects import Regression
+
+def load(name, file):
+    spec = importlib.util.spec_from_file_location(name, file)
+    sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[name])
+
+class Net(Regression):
+    def on_train_start(self):
+        seed = torch.initial_seed()
+        pathlib.Path(f"made/{os.getpid()}").mkdir()
+        for file in ("made/rewritten.py", f"made/{os.getpid()}/on_the_path.py"):
+            pathlib.Path(file).write_text(f"process = {os.getpid()}")
+        load("rewritten", "made/rewritten.py")
+        sys.path.append(os.path.abspath(f"made/{os.getpid()}"))
+        import on_the_path
+        load("cached", f"made/cached_{seed}.py")
+        sys.modules["__launcher"] = type(sys)("__launcher")
+        sys.modules["__launcher"].__file__ = os.path.abspath(f"made/launcher_{seed}.so")
+"""
+
+
+def test_modules_that_libraries_generate_are_not_the_users_code():
+    Path("generating.py").write_text(GENERATING)
+    Path("made").mkdir()
+    for seed in (0, 1):
+        for name in (f"cached_{seed}.py", f"launcher_{seed}.so"):
+            Path("made", name).write_text(f"seed = {seed}")
+    assert cli("compare --model generating.py:Net --precision 32 --steps 2 --repeats 2 --out out") == 0
+    study = saved("out")
+    assert [result["status"] for result in study["cells"]] == ["finished"] * 2
+    assert [name for name in study["inputs"] if name.startswith("the module") and "tests" not in name] == [
+        "the module generating"
+    ]
+    assert not [name for name in study["inputs"] if name.endswith((".so", "rewritten.py", "on_the_path.py"))]
+
+
 def test_any_one_of_the_users_own_labels_counts():
     class Augmented(Dataset):
         def __init__(self, labels, noise):
