@@ -238,12 +238,16 @@ class Captured:
 
         replay, (seeds, own, others) = recorder.capture(work, pool, plan.rewinder)
         placed = own if plan.uncopied else {at: homes.of[inputs[at]] for at in own}
-        others = {at: recorder.borrowed(each) for at, each in others.items()}
-        backward = Backward(replay, list(map(recorder.borrowed, seeds)), placed, others)
-        if plan.adds and own:
-            ends = (partial(copy_into, backward.lent, list(own.values()), each) for each in (copy_each, add_each))
+        borrowed = {at: recorder.borrowed(each) for at, each in others.items()}
+        backward = Backward(replay, list(map(recorder.borrowed, seeds)), placed, borrowed)
+        if plan.adds and own:  # while `others` still hold their memory
+            ends = (partial(copy_into, backward.lent, list(own.values()), each) for each in (copy_each, self._add_each))
             backward.put, backward.add = (recorder.capture(end, pool)[0] for end in ends)
         return backward
+
+    def _add_each(self, homes: list[Tensor], gradients: list[Tensor]) -> None:
+        copies = self._settings.copies
+        (copies.add_to if copies and homes[0].dtype != gradients[0].dtype else add_each)(homes, gradients)
 
     @torch.no_grad()
     def forward(self, inputs: Sequence[Tensor]) -> list[Tensor]:

@@ -21,6 +21,8 @@ class Copies(Protocol):
 
     def widened(self, gradients: Sequence[Tensor]) -> list[Tensor]: ...
 
+    def add_to(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None: ...
+
 
 @dataclass
 class Settings:

@@ -84,6 +84,20 @@ def convert(
 
 
 @triton.jit
+def add_to(
+    chunks, targets, sources, DTYPE: tl.constexpr, SOURCE: tl.constexpr, ALIGNED: tl.constexpr, BLOCK: tl.constexpr
+):
+    tensor, start, left = _locate(chunks)
+    target_at = _at(targets, tensor, start, DTYPE, ALIGNED, BLOCK)
+    source_at = _at(sources, tensor, start, SOURCE, ALIGNED, BLOCK)
+    if left >= BLOCK:
+        tl.store(target_at, tl.load(target_at) + tl.load(source_at).to(DTYPE))
+    else:
+        mask = tl.arange(0, BLOCK) < left
+        tl.store(target_at, tl.load(target_at, mask) + tl.load(source_at, mask).to(DTYPE), mask)
+
+
+@triton.jit
 def keep_finite(chunks, tensors, backups, DTYPE: tl.constexpr, ALIGNED: tl.constexpr, BLOCK: tl.constexpr):
     tensor, start, left = _locate(chunks)
     mask = tl.arange(0, BLOCK) < left

@@ -62,6 +62,16 @@ def convert(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         target.data.copy_(source.data)
 
 
+def add_to(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Adds narrow tensors to wide ones, for which torch would launch a kernel each."""
+
+    def launch(batch: Batch) -> bool:
+        return batch.has_chunks() and batch.launch("add_to", *batch.tables(), SOURCE=batch.dtypes[1])
+
+    for target, source in _left_by(launch, targets, sources):
+        target.data.add_(source.data)
+
+
 def followed(master: Tensor, weight: Tensor) -> Tensor:
     """The master, except where someone has since put another value in the weight."""
     return torch.where(master.to(weight.dtype) == weight, master, weight)

@@ -134,6 +134,10 @@ class Batch:
     def tables(self) -> list[Tensor]:
         return [address_table(column, self.device) for column in self.addresses]
 
+    def has_chunks(self) -> bool:
+        """False in a capture, unless tensors of these sizes have been seen before it."""
+        return _table(_chunk_rows, self.sizes, self.device) is not None
+
     def chunks(self) -> Tensor:
         if (table := _table(_chunk_rows, self.sizes, self.device)) is None:
             raise RuntimeError(NOT_WARMED_UP)

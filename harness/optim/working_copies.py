@@ -7,7 +7,7 @@ from torch import Tensor
 
 from harness.internals.patching import override, undo_all
 from harness.internals.pytorch import lasting_like
-from harness.optim.passes import convert
+from harness.optim.passes import add_to, convert
 
 
 class WorkingCopies:
@@ -39,6 +39,8 @@ class WorkingCopies:
     @property
     def written_by_update(self) -> dict[Tensor, Tensor]:
         return self.of if self._kept_current else {}
+
+    add_to = staticmethod(add_to)
 
     @staticmethod
     def widened(gradients: Sequence[Tensor]) -> list[Tensor]:

@@ -114,6 +114,16 @@ def test_kernel_norm_is_exact_and_sees_any_overflow(device, specs, bad):
     assert not passes.total_norm(values, divisor, divisor.device).isfinite()
 
 
+@few
+@given(tensors)
+def test_kernel_adds_narrow_tensors_to_wide_ones_exactly(device, specs):
+    narrow = [make(*spec, device).detach() for spec in specs]
+    wide = [torch.randn(each.shape, device=device) for each in narrow]
+    expected = [(target.double() + source.double()).float() for target, source in zip(wide, narrow, strict=True)]
+    passes.add_to(wide, narrow)
+    assert all(map(torch.equal, wide, expected))
+
+
 def test_kernel_keeps_statistics_finite(device):
     values, backups = [torch.tensor([1.0, torch.inf, torch.nan], device=device)], [torch.full((3,), 5.0, device=device)]
     passes.keep_finite(values, backups)
