@@ -148,3 +148,10 @@ def test_a_split_column_is_followed_and_a_patient_who_straddles_it_does_not_trai
     data, groups = patients(lambda at: "Test" if at > 54 else "valid" if at % 30 < 3 else "train")
     assert (groups["val"], groups["test"], len(groups["train"])) == ({0, 10}, {18, 19}, 16)
     assert data.left_out() == [("54", "group", "test", "55")]
+
+
+def test_a_few_numbered_subjects_are_groups_and_columns_that_cross_are_asked_about():
+    content = "image,label,subject,lesion\n007,a,s1,mole\n008,b,s1,{}\n009,a,s2,scar\n"
+    assert read(content.format("mole")).groups == ["s1", "s1", "s2"]
+    with pytest.raises(InputError, match="Neither subject nor lesion"):
+        read(content.format("scar"))

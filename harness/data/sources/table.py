@@ -19,7 +19,7 @@ from harness.errors import InputError, require
 from harness.notices import notice
 
 _LABEL = re.compile(r"(label|class|target|tag)(s|es)?|category|y")
-_GROUP = re.compile(r"(patient|participant|lesion|(subject|person|case|video|group))(_?(id|no|nr|number|name|code))?")
+_GROUP = re.compile(r"(patient|participant|person|lesion|video|(subject|case|group))(_?(id|no|nr|number|name|code))?")
 _VALIDATES = re.compile(r"(is_?)?val(id|idation)?")
 _LEAST_GROUPS = 10  # under a vague name such as group or subject, fewer are more likely the arms of a trial
 
@@ -46,7 +46,7 @@ def table_files(path: Path, given: Columns, task: Task | None, needs: DataReques
     labelling = _named(sheet, given.label_column)
     others = [name for name in sheet.columns if name not in (image, *labelling)]
     (split,) = _named(sheet, given.split_column) or _sole([name for name in others if _holds_splits(sheet, name)])
-    (group,) = _named(sheet, given.group_column) or [_group_column(sheet, others)]
+    (group,) = _named(sheet, given.group_column) or [_group_column(sheet, [] if predicting else others)]
     if predicting:
         split = group = ""
     elif not labelling:
@@ -131,10 +131,19 @@ def _group_column(sheet: Sheet, columns: list[str]) -> str:
     counts = {}
     for column in columns:
         if named := _GROUP.fullmatch(key(column)):
-            count, is_vague = len(set(sheet.columns[column])), named[2] and not named[3]
-            if (_LEAST_GROUPS if is_vague else 2) <= count < len(sheet.rows):
-                counts[column] = count
-    return min(counts, key=counts.__getitem__, default="")
+            values = set(sheet.columns[column])
+            numbered = named[2] != "group" and all(re.search(r"\d", value) for value in values)
+            is_vague = named[2] and not named[3] and not numbered
+            if (_LEAST_GROUPS if is_vague else 2) <= len(values) < len(sheet.rows):
+                counts[column] = len(values)
+    chosen = min(counts, key=counts.__getitem__, default="")
+    for other in counts:
+        pairs = {
+            pair for pair in zip(sheet.columns[other], sheet.columns[chosen], strict=True) if not is_empty(pair[0])
+        }
+        problem = f"Neither {chosen} nor {other} keeps the other's rows together. Choose one with --data.group_column."
+        require(len(pairs) == len(dict(pairs)), problem)
+    return chosen
 
 
 def _splits(sheet: Sheet, column: str) -> np.ndarray:
