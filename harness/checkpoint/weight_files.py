@@ -28,12 +28,13 @@ _DEEPEST_PREFIX, _NAMED = 3, 8
 
 @dataclass(frozen=True)
 class WeightFile:
-    """`data` describes the images of the harness's run that wrote it, and `members` lists them."""
+    """`data` describes the images of the harness's run that wrote it, `members` lists them, and `source` held them."""
 
     path: Path
     tensors: dict[str, Tensor]
     data: dict[str, Any] | None = None
     members: Any = None
+    source: str = ""
 
 
 class _Unread:
@@ -64,10 +65,10 @@ def read_weights(path: Path) -> WeightFile:
     require(tensors, f"--init_from finds no weights in {path}. Give a saved state_dict, not a pickled module.")
     if path.suffix.lower() == ".safetensors":
         return WeightFile(path, tensors or {}, _exported_data(path))
-    stored = content.get("harness")
-    return WeightFile(
-        path, tensors or {}, stored.get("data") if isinstance(stored, dict) else None, content.get("ImageData")
-    )
+    stored, source = own if isinstance(own := content.get("harness"), dict) else {}, ""
+    with suppress(LookupError, TypeError):
+        source = str(stored["config"]["data"]["class_path"])
+    return WeightFile(path, tensors or {}, stored.get("data"), content.get("ImageData"), source)
 
 
 def _exported_data(path: Path) -> dict[str, Any] | None:

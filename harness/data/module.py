@@ -66,7 +66,7 @@ class ImageData(LightningDataModule, DataInfo):
         folds: Divide the training images into this many stratified folds.
         fold: The fold to validate on, counted from 0.
         balance: Train on the classes equally often.
-        keep_copies: Also train on images that share their picture or group with a given validation or test image.
+        keep_copies: Train and score as given, even where one picture or group is on both sides.
     """
 
     def __init__(

@@ -9,7 +9,7 @@ from harness.checkpoint.migrations import described_data, predates_stratificatio
 from harness.config.classes import NAMED_DATA
 from harness.config.parser import Config
 from harness.data.batches.augment import Normalisation
-from harness.data.interface import DataRequest
+from harness.data.interface import DataRequest, Source
 from harness.data.module import ImageData
 from harness.data.sources.holdout import History, trained_on, unpack_members
 from harness.data.sources.listing import list_folder
@@ -20,14 +20,17 @@ from harness.run.resume import Origin
 
 TRAINING = ("fit", "diagnose")
 _EVALUATED = {"validate": "val", "test": "test", "predict": "predict", "export": "train"}
+_SCORED = {"test": "test", "predict": None, "export": None}
 
 
 def trained_needs(config: Config, origin: Origin, needs: DataRequest, arguments: dict[str, Any]) -> DataRequest:
     """A trained model keeps its classes, size, normalisation and hold-out."""
+    needs = replace(needs, scored=_SCORED.get(config.command, "val"))
     if not (described := origin.stored.get("data")):
         needs = _as_first_trained(needs, described_data(origin.initial_data)) if origin.initial_data else needs
         if origin.initial and isinstance(origin.initial.members, dict):
-            needs = replace(needs, seen=trained_on(unpack_members(origin.initial.members)))
+            source = Source(origin.initial.source, (origin.initial_data or {}).get("columns", {}))
+            needs = replace(needs, seen=trained_on(unpack_members(origin.initial.members)), trained_in=source)
         if config.command in _EVALUATED and (origin.checkpoint or origin.initial):
             needs = _as_told(config, origin, needs, arguments)
         return replace(needs, sole_split="predict") if config.command == "predict" else needs
@@ -41,7 +44,7 @@ def trained_needs(config: Config, origin: Origin, needs: DataRequest, arguments:
         members = unpack_members(origin.checkpoint.get(ImageData.__qualname__, {}))
         validates = config.command in (*TRAINING, "validate")
         history = History(described, stored["init_args"], same_place, validates, members, origin.path.stat().st_mtime)
-        needs = replace(needs, history=history)
+        needs = replace(needs, history=history, trained_in=Source(stored["class_path"], described.get("columns", {})))
     if config.command == "predict" and (origin.data_given or not same_place):
         return replace(needs, sole_split="predict")
     if config.command not in TRAINING and not same_place:

@@ -39,14 +39,28 @@ def stroke(random):
     return image.resize((28, 28), Image.Resampling.BILINEAR)
 
 
+def speckles(random):
+    """All detail, so that its thumbnail says little of a copy's."""
+    return Image.fromarray(random.integers(0, 256, (45, 64, 3), np.uint8))
+
+
+SHRINKING = {
+    "half.png": lambda image: image.resize((image.width // 2, image.height // 2)),
+    "nearest.png": lambda image: image.resize((image.width // 2, image.height // 2), Image.Resampling.NEAREST),
+    "sliced.jpg": lambda image: Image.fromarray(np.asarray(image)[::2, ::2]),
+    "five.png": lambda image: image.resize((5, 5), Image.Resampling.NEAREST),
+    "three.png": lambda image: image.resize((3, 3), Image.Resampling.BILINEAR),
+}
+
+
 def write(root, make, count, ways, first=0):
     for number in range(first, first + count):
         image, folder = make(np.random.default_rng(number)), Path(root, "ab"[number % 2])
         folder.mkdir(parents=True, exist_ok=True)
         for way in ways:
             path = folder / f"{number}_{way}"
-            if way == "half.png":
-                image.resize((image.width // 2, image.height // 2)).save(path)
+            if way in SHRINKING:
+                SHRINKING[way](image).save(path)
             elif way == "tagged.png":
                 image.rotate(90, expand=True).save(path, exif=SIDEWAYS)
             elif way == "untagged.png":
@@ -76,6 +90,59 @@ def test_the_hold_out_is_a_share_of_the_pictures_with_all_their_copies(make, way
     for fold, crop in enumerate((0, 0, 0.5, 0.5)):
         assert list(shown(load(folds=4, fold=fold, random_crop=crop), "val").values()) == [len(ways)] * 10
     assert list(shown(load(), "val").values()) == [len(ways)] * 4
+
+
+@pytest.mark.parametrize(
+    ("make", "way"),
+    [
+        *((make, "nearest.png") for make in (speckles, form, stroke)),
+        (speckles, "sliced.jpg"),
+        (blotches, "five.png"),
+        (blotches, "three.png"),
+    ],
+)
+def test_unsmoothed_and_tiny_copies_are_found_and_other_pictures_shrunk_alike_are_not(make, way):
+    write("set/train", make, 20, [way]), write("set/val", make, 10, ["first.png"])
+    found = [(Path(copy).name, Path(original).name) for copy, _, _, original in load().dataset.left_out]
+    assert sorted(found) == [(f"{number}_{way}", f"{number}_first.png") for number in range(10)]
+
+
+def test_few_files_are_read_again_where_sizes_differ_but_none_is_a_copy(monkeypatch):
+    write("set", speckles, 150, ["first.png"]), write("set", speckles, 150, ["nearest.png"], first=150)
+    paths, read = [], copies.read_picture
+    monkeypatch.setattr(copies, "read_picture", lambda path: paths.append(path) or read(path))
+    assert shown(load(), "val").total() == 30 and len(paths) <= 160
+
+
+@pytest.mark.parametrize("place", ["set", "elsewhere", "a table's"])
+def test_copies_of_training_images_that_come_after_the_run_are_not_scored(place):
+    write("set/train", blotches, 8, ["a.png"])
+    rows = [f"{path.relative_to('set')},{path.parent.name}" for path in Path("set").rglob("*.png")]
+    Path("set/labels.csv").write_text("\n".join(["image,label", *rows]))
+    fit = f"fit --model {SUBJECTS}:Tiny --data.image_size 8 --batch_size 4 --trainer.max_steps 1 --data.val_fraction 0"
+    run(f"{fit} --data {'set' if place in ('set', 'elsewhere') else 'set/labels.csv'}")
+    later = "set" if place == "set" else "later"
+    write(f"{later}/test", blotches, 4, ["lossy.jpg"], first=4)
+    with pytest.raises(InputError, match="trained on every test image"):
+        run(test := f"test --resume {RUN} --data {later}")
+    write(f"{later}/test", blotches, 2, ["lossy.jpg"], first=8)
+    assert sorted(shown(run(test).data, "test")) == ["8", "9"]
+    assert len(shown(run(f"{test} --data.keep_copies true").data, "test")) == 6
+    if place == "set":
+        assert len(shown(run(f"predict --resume {RUN}").data, "test")) == 6
+
+
+def test_what_the_initial_weights_trained_on_is_never_scored():
+    write("old", blotches, 12, ["a.png"])
+    write("new/train", blotches, 14, ["half.png"], first=2), write("new/test", blotches, 2, ["lossy.jpg"])
+    write("new/test", blotches, 2, ["lossy.jpg"], first=20)
+    fit = f"fit --model {SUBJECTS}:Tiny --data.image_size 8 --batch_size 4 --trainer.max_steps 1"
+    run(f"{fit} --data old --data.val_fraction 0")
+    tuned = run(f"{fit} --data new --init_from {RUN} --data.val_fraction 0.5")
+    assert sorted(shown(tuned.data, "val")) == ["12", "13", "14", "15"]
+    assert sorted(shown(run(f"test --resume {tuned.folder}").data, "test")) == ["20", "21"]
+    with pytest.raises(InputError, match="every image that could be held out"):
+        run(f"{fit} --data old --init_from {RUN}")
 
 
 def test_look_alikes_in_a_given_split_cost_no_training_image():

@@ -62,7 +62,8 @@ def test_one_class_map_comes_from_the_training_set():
 def test_the_checkpoints_class_map_labels_another_folder():
     write_images("pets", ("ant", "cat", "dog"), count=20)
     trained = run(f"fit --model {SUBJECTS}:Tiny --data pets --batch_size 9 --lr 0.05 --trainer.max_epochs 9")
-    shutil.copytree("pets/dog", "more/dog")
+    write_images("others", ("ant", "cat", "dog"), count=20, seed=1)
+    shutil.copytree("others/dog", "more/dog")
     tested = run(f"test --resume {trained.folder} --data more").summary
     assert (tested["metrics"]["test/acc"], tested["data"]["samples"]) == (1, {"test": 20})
 

@@ -162,7 +162,7 @@ def test_training_images_that_are_moved_to_val_are_left_out():
     (root / "train/cat/0.png").rename(root / "val/cat/0.png")
     with notices.collected() as messages:
         assert sorted(pictures(load(root, run), "val")) == [10, 11, 12, 13]
-    assert "leaves out 1 image(s) that the run trained on" in messages[0]
+    assert "leaves out 1 image(s) whose picture the weights were trained on" in messages[0]
     with pytest.raises(InputError, match="trained on every validation image"):
         load(root / "train", run)
 

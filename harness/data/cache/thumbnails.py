@@ -11,6 +11,7 @@ THUMBNAIL = np.dtype(
     [("identity", "<u8"), ("view", "u1"), ("side", "<u4"), ("grey", "u1", (SIDE, SIDE)), ("tint", "i1", (4, 4, 3))]
 )
 
+_CHUNK = 512
 _BOX = Image.Resampling.BOX
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
@@ -41,3 +42,17 @@ def thumbnail_records(views: list[tuple]) -> np.ndarray:
         cells = np.frombuffer(b"".join(colours), np.uint8).reshape(-1, 4, 4, 3)
         records["tint"] = np.rint(cells - cells @ _LUMA[:, None]).clip(-127, 127)
     return records
+
+
+def shrunk(grey: np.ndarray, grid: int) -> np.ndarray:
+    """To `grid` cells a side, bilinearly."""
+    if grid == SIDE:
+        return grey
+    cell = SIDE / grid
+    weights = np.maximum(0, 1 - np.abs(np.arange(SIDE) + 0.5 - (np.arange(grid)[:, None] + 0.5) * cell) / cell)
+    weights = (weights / weights.sum(axis=1, keepdims=True)).astype(np.float32)
+    return weights @ (grey.astype(np.float32).reshape(-1, SIDE) @ weights.T).reshape(-1, SIDE, grid)
+
+
+def chunks(values: np.ndarray) -> list[np.ndarray]:
+    return np.split(values, range(_CHUNK, len(values), _CHUNK)) if len(values) else []

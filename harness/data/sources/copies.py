@@ -2,7 +2,7 @@
 
 A k-d tree over the thumbnails' principal components gives each picture's nearest neighbours. A neighbour is a copy if
 no part of it differs by more than saving would explain. Among look-alikes, such as digits or scanned forms, it must
-also be much nearer than they are.
+also be much nearer than they are. What is left in doubt goes to `remaking`.
 """
 
 import os
@@ -13,20 +13,22 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 from scipy.spatial import KDTree
 
 from harness.data.cache.decoding import FileImages
 from harness.data.cache.identity import positions
-from harness.data.cache.thumbnails import SIDE, THUMBNAIL
+from harness.data.cache.reading import read_picture
+from harness.data.cache.thumbnails import SIDE, THUMBNAIL, chunks, shrunk
+from harness.data.sources.remaking import CANDIDATES, LEAST_RATIO, Reader, remade_pairs
 from harness.errors import HarnessError
 from harness.files import replacing
 
-FORMAT = 1  # of the cached thumbnails and results. A change to either, or to the search, raises it.
+FORMAT = 2  # of the cached thumbnails and results. A change to either, or to the search, raises it.
 _COMPONENTS = 16
 _NEIGHBOURS = 12
-_CHUNK = 512
 _THREADS = min(8, os.cpu_count() or 1)
 # Between thumbnails of unit contrast. Those of one size differ by less, and by a few levels at most beyond that.
 _RESIZED_RADIUS, _RADIUS, _RADIUS_LEVELS = 0.35, 0.04, 1.5
@@ -39,13 +41,25 @@ _MOST_COPIES = 50  # more than this, all but equal, are look-alikes that differ 
 _LEAST_RANGE = 8  # a blank picture has nothing to be known by
 
 
-def same_pictures(files: FileImages, identities: np.ndarray, rows: np.ndarray, stem: Path) -> np.ndarray:
-    """A number for each file, which those of `rows` that show one picture share. The cache keeps it under `stem`."""
+def same_pictures(files: FileImages, identities: np.ndarray, rows: np.ndarray, stem: Path, *others: Path) -> np.ndarray:
+    """A number for each file, which those of `rows` that show one picture share.
+
+    The cache keeps it under `stem`. The `others` may hold thumbnails of these files too.
+    """
     distinct, first = np.unique(identities[rows], return_index=True)
     known = np.frombuffer(_load(stem.with_suffix(".pictures")), np.uint64).reshape(2, -1)
     if not np.array_equal(known[0], distinct):
-        thumbnails, order = _thumbnails(files, distinct, rows[first], stem.with_suffix(".thumbnails"))
-        pairs = positions(thumbnails["identity"][copy_pairs(thumbnails, order)].ravel(), distinct).reshape(-1, 2)
+        thumbnails, order = _thumbnails(
+            files, distinct, rows[first], [each.with_suffix(".thumbnails") for each in (stem, *others)]
+        )
+        owners = positions(thumbnails["identity"], distinct)
+
+        def read(place: int) -> Image.Image:
+            picture = read_picture(files.paths[rows[first[owners[place]]]])
+            as_stored = thumbnails["view"][place]
+            return picture.stored.convert("RGB") if as_stored else picture.srgb(picture.upright(picture.stored))
+
+        pairs = owners[copy_pairs(thumbnails, order, read)]
         known = np.stack([distinct, joined(len(distinct), pairs).astype(np.uint64)])
         _save(stem.with_suffix(".pictures"), [known.tobytes()])
     pictures = len(distinct) + np.arange(len(identities))
@@ -58,18 +72,21 @@ def joined(count: int, pairs: np.ndarray) -> np.ndarray:
     return connected_components(coo_array((np.ones(len(pairs)), pairs.T), shape=(count, count)), directed=False)[1]
 
 
-def _thumbnails(files: FileImages, identities: np.ndarray, rows: np.ndarray, path: Path) -> tuple[np.ndarray, ...]:
+def _thumbnails(
+    files: FileImages, identities: np.ndarray, rows: np.ndarray, paths: list[Path]
+) -> tuple[np.ndarray, ...]:
     """Records, and the places of those that have these identities, in an order that depends on nothing else."""
     made = files.thumbnails
     assert made is not None
-    made += _load(path)
+    for path in paths:
+        made += _load(path)
     missing = rows[~np.isin(identities, np.frombuffer(made, THUMBNAIL)["identity"])]
     for _ in files.survey(np.sort(missing), skip_corrupt=False) if len(missing) else ():
         pass
     records = np.frombuffer(made, THUMBNAIL)
     order = np.unique(records["identity"] ^ records["view"], return_index=True)[1]
     order = order[np.isin(records["identity"][order], identities)]
-    _save(path, (records[some].tobytes() for some in _chunks(order)))
+    _save(paths[0], (records[some].tobytes() for some in chunks(order)))
     return records, order
 
 
@@ -92,22 +109,26 @@ def _save(path: Path, parts: Iterable[bytes]) -> None:
         file.write(check.to_bytes(4))
 
 
-def _chunks(values: np.ndarray) -> list[np.ndarray]:
-    return np.split(values, range(_CHUNK, len(values), _CHUNK)) if len(values) else []
-
-
-def copy_pairs(thumbnails: np.ndarray, places: np.ndarray) -> np.ndarray:
+def copy_pairs(thumbnails: np.ndarray, places: np.ndarray, read: Reader) -> np.ndarray:
     """Pairs of these places in THUMBNAIL records, of shape (count, 2)."""
-    ranges = [np.ptp(thumbnails["grey"][some], axis=(1, 2)) for some in _chunks(places)]
+    ranges = [np.ptp(thumbnails["grey"][some], axis=(1, 2)) for some in chunks(places)]
     marked = places[np.concatenate(ranges or [[]]) >= _LEAST_RANGE]
-    found = _search(thumbnails, marked) if len(marked) > 1 else []
-    pairs, clear = np.split(np.concatenate([np.empty((0, 3), np.int64), *found]), [2], axis=1)
-    groups = joined(len(thumbnails), pairs)
-    return pairs[(np.bincount(groups)[groups[pairs[:, 0]]] <= _MOST_COPIES) | (clear[:, 0] == 1)]
+    if len(marked) < 2:
+        return np.empty((0, 2), np.int64)
+    found, near_misses = _search(thumbnails, marked)
+    groups = joined(len(thumbnails), found[:, :2])
+    pairs = found[(np.bincount(groups)[groups[found[:, 0]]] <= _MOST_COPIES) | (found[:, 2] == 1), :2]
+    remade = remade_pairs(thumbnails, marked, joined(len(thumbnails), pairs), near_misses, read)
+    small, large = thumbnails["side"][pairs].T
+    superseded = np.isin(pairs[:, 0], remade[:, 0]) & (large >= LEAST_RATIO * small)
+    return np.concatenate([pairs[~superseded], remade])
 
 
-def _search(thumbnails: np.ndarray, rows: np.ndarray) -> list[np.ndarray]:
-    """Tries each picture against those of its nearest neighbours that are no smaller."""
+def _search(thumbnails: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Tries each picture against those of its nearest neighbours that are no smaller.
+
+    It returns `_copies_among` them, and the near misses for `remade_pairs`.
+    """
     (points, contrasts), sides = _principal_components(thumbnails, rows), thumbnails["side"][rows]
     radii = np.minimum(_RADIUS + _RADIUS_LEVELS * np.maximum(1, 32 / sides) / contrasts, _RESIZED_RADIUS)
     widest = np.full_like(radii, _RESIZED_RADIUS) if np.ptp(sides) else radii
@@ -123,11 +144,22 @@ def _search(thumbnails: np.ndarray, rows: np.ndarray) -> list[np.ndarray]:
         neighbours = tree.query(tree.data[some], min(_NEIGHBOURS + 1, len(rows)), eps=slack)[1]
         larger = sides[neighbours].astype(int) - sides[some, None]
         reach = np.select([larger > 0, larger == 0], [_RESIZED_RADIUS, radii[some, None]], -1)
-        near = np.linalg.norm(points[neighbours] - points[some, None], axis=2) <= reach
-        return _copies_among(thumbnails, rows[some], rows[neighbours], near & (neighbours != some[:, None]))
+        distances = np.linalg.norm(points[neighbours] - points[some, None], axis=2)
+        near = (distances <= reach) & (neighbours != some[:, None])
+        shrunken = near & (sides[neighbours] >= LEAST_RATIO * sides[some, None])
+        if (at := shrunken.any(axis=1)).any():
+            best = np.where(shrunken, distances, np.inf)[at].argsort(axis=1)[:, :CANDIDATES]
+            originals[some[at], : best.shape[1]] = np.take_along_axis(
+                np.where(shrunken, rows[neighbours], -1)[at], best, 1
+            )
+            doubts[some[at]] = distances[at, best[:, 0]] / distances[at].max(axis=1).clip(1e-9)
+        return _copies_among(thumbnails, rows[some], rows[neighbours], near)
 
+    doubts, originals = np.full(len(rows), np.inf), np.full((len(rows), CANDIDATES), -1)
     with ThreadPoolExecutor(_THREADS) as pool:
-        return list(pool.map(copies_of, _chunks(tree.indices[(nearest < widest)[tree.indices]])))
+        found = list(pool.map(copies_of, chunks(tree.indices[(nearest < widest)[tree.indices]])))
+    likely = np.argsort(doubts, kind="stable")[: np.isfinite(doubts).sum()]
+    return np.concatenate([np.empty((0, 3), np.int64), *found]), np.column_stack([rows, originals])[likely]
 
 
 def _principal_components(thumbnails: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -135,13 +167,13 @@ def _principal_components(thumbnails: np.ndarray, rows: np.ndarray) -> tuple[np.
     grid = min(16, int(_grid(np.quantile(thumbnails["side"][rows], 0.05))))
 
     def features(some: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        values = _shrunk(thumbnails["grey"][some], grid).reshape(len(some), -1)
+        values = shrunk(thumbnails["grey"][some], grid).reshape(len(some), -1)
         values -= values.mean(axis=1, keepdims=True)
         lengths = np.linalg.norm(values, axis=1).clip(1e-3)
         return values / lengths[:, None], lengths / grid
 
     axes = np.linalg.eigh(np.cov(features(rows[:: max(1, len(rows) // 4096)])[0].T))[1][:, -_COMPONENTS:]
-    points, contrasts = zip(*((values @ axes, each) for values, each in map(features, _chunks(rows))), strict=True)
+    points, contrasts = zip(*((values @ axes, each) for values, each in map(features, chunks(rows))), strict=True)
     return np.concatenate(points), np.concatenate(contrasts)
 
 
@@ -175,7 +207,7 @@ def _differences(thumbnails: np.ndarray, first: np.ndarray, second: np.ndarray) 
     largest, spans = np.empty((2, len(side)))
     for grid, is_resized in set(zip(grids.tolist(), resized.tolist(), strict=True)):
         at = np.flatnonzero((grids == grid) & (resized == is_resized))
-        a, b = (_shrunk(thumbnails["grey"][each[at]], grid) for each in (first, second))
+        a, b = (shrunk(thumbnails["grey"][each[at]], grid) for each in (first, second))
         left = np.subtract(a, b, dtype=np.result_type(a, np.int16))
         shift = left.mean(axis=(1, 2), dtype=np.float32).clip(-2, 2)  # lossy formats move black and white a little
         if is_resized:
@@ -198,13 +230,3 @@ def _unexplained(difference: np.ndarray, picture: np.ndarray, pixel: np.ndarray)
 
 def _grid(side: np.ndarray) -> np.ndarray:
     return np.array([4, 8, 16, SIDE])[np.searchsorted([12, 40, 96], side, "right")]
-
-
-def _shrunk(grey: np.ndarray, grid: int) -> np.ndarray:
-    """To `grid` cells a side, bilinearly."""
-    if grid == SIDE:
-        return grey
-    cell = SIDE / grid
-    weights = np.maximum(0, 1 - np.abs(np.arange(SIDE) + 0.5 - (np.arange(grid)[:, None] + 0.5) * cell) / cell)
-    weights = (weights / weights.sum(axis=1, keepdims=True)).astype(np.float32)
-    return weights @ (grey.astype(np.float32).reshape(-1, SIDE) @ weights.T).reshape(-1, SIDE, grid)

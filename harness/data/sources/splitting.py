@@ -10,7 +10,7 @@ from harness.data.cache.identity import positions, scrambled
 from harness.data.interface import DataRequest
 from harness.data.samples import share_by_position
 from harness.data.sources.copies import joined
-from harness.data.sources.holdout import History, Strata, recall, trained_on
+from harness.data.sources.holdout import History, Strata, recall
 from harness.data.sources.listing import Files
 from harness.errors import require
 from harness.notices import notice
@@ -69,6 +69,7 @@ class Division:
 
     Attributes:
         held_out: Whether val was taken from the training images.
+        trained: Marks the files whose picture or group the weights were trained on before today.
         left_out: The images that would have trained, but for an evaluated one.
     """
 
@@ -82,19 +83,21 @@ class Division:
         options: SplitOptions,
         needs: DataRequest,
     ) -> None:
-        history, self.seen = needs.history, np.isin(identities, needs.seen)
+        history, self.scored = needs.history, needs.scored
         self.root, self.files, self.identities, self.pictures = root, files, identities, pictures
         self.options, self.history, self.members = options, history, history.members if history else {}
         self.rows, self.held_out, self.left_out, self.units = dict(rows), False, _NONE, pictures
         if files.groups:
             groups = np.unique(files.groups, return_inverse=True)[1] + pictures.max() + 1
             self.units = joined(groups.max() + 1, np.column_stack([pictures, groups]))[pictures]
+        self.trained = np.isin(self.units, self.units[np.isin(identities, needs.trained_on)])
         if history and not history.members:  # other settings would draw from what it trained on
             self.options = SplitOptions(**{name: history.options.get(name, now) for name, now in vars(options).items()})
         if "train" in rows:
             self._divide(rows["train"])
-        if "val" in rows and history and history.validates and not self.held_out:
-            self.rows["val"] = self._without_trained(rows["val"], history)
+        for name in ("val", "test") if needs.scored and not options.keep_copies else ():
+            if name in rows and not (name == "val" and self.held_out):
+                self.rows[name] = self._without_trained(name)
         order = ("train", "val", "test", "predict")
         self.rows = {name: self.rows[name] for name in order if len(self.rows.get(name, ()))}
         self._mention_copies()
@@ -134,9 +137,16 @@ class Division:
         if "val" in self.rows or not (options.folds or options.val_fraction):
             return np.zeros(len(pool), bool)
         labels, units = files.labels[pool], self.units[pool]
-        seen = np.isin(units, self.units[self.seen]).astype(np.uint64)
+        seen = self.trained[pool].astype(np.uint64)
         lots = options.lots(self.identities[pool]) >> np.uint64(1) | seen << np.uint64(63)  # those are held out last
         held = options.held(Strata(units, lots, labels, files.task))
+        if held.any() and not options.keep_copies:
+            held &= ~self.trained[pool]
+            require(
+                held.any(),
+                "The initial weights were trained on every image that could be held out. Give other images to validate "
+                "on, or pass --data.val_fraction 0 or --data.keep_copies true.",
+            )
         if not held.any():
             notice("Nothing can be held out, since no class has two pictures or groups. Add images, or a val set.")
         elif files.task == "single_label" and len(lacking := np.setdiff1d(labels[held], labels[~held])):
@@ -146,21 +156,24 @@ class Division:
             notice(f"{len(lacking):,} class(es), such as '{example}', have too few pictures or groups to validate on.")
         return held
 
-    def _without_trained(self, val: np.ndarray, history: History) -> np.ndarray:
-        if not history.members:
-            if not history.same_place:
-                notice(f"The checkpoint lists no images, so it may have been trained on some of those in {self.root}.")
-            return val
-        trained = np.isin(self.identities, trained_on(history.members))
-        leaving = np.isin(self.units[val], self.units[trained]) & ~np.isin(self.identities[val], history.members["val"])
+    def _without_trained(self, name: str) -> np.ndarray:
+        """A run's own validation images stay, whatever has joined them since."""
+        rows, history, kind = self.rows[name], self.history, "validation" if name == "val" else name
+        if history and not history.members and not history.same_place:
+            notice(f"The checkpoint lists no images, so it may have been trained on some of those in {self.root}.")
+        leaving = self.trained[rows] & ~np.isin(self.identities[rows], self.members.get(name, []))
         require(
-            not leaving.all(),
-            f"The run trained on every validation image in {self.root}. Give other images, or score these with `test`.",
+            not leaving.all() or name != self.scored,
+            f"These weights were trained on every {kind} image in {self.root}, or on its picture or group. Give other "
+            "images, or pass --data.keep_copies true.",
         )
         if leaving.any():
-            example = self.files.paths[val[leaving][0]]
-            notice(f"Validation leaves out {leaving.sum():,} image(s) that the run trained on, such as {example}.")
-        return val[~leaving]
+            notice(
+                f"The {kind} set leaves out {leaving.sum():,} image(s) whose picture"
+                f"{' or group' * bool(self.files.groups)} the weights were trained on, such as "
+                f"{self.files.paths[rows[leaving][0]]}."
+            )
+        return rows[~leaving]
 
     def left_out_table(self) -> list[tuple[str, str, str, str]]:
         """As `Dataset.left_out`."""
@@ -183,12 +196,9 @@ class Division:
                 f"a validation or test image, such as {files.paths[self.left_out[0]]}. They are left out of training, "
                 f"and listed in {LEFT_OUT}."
             )
-        for name in sorted(self.rows.keys() & {"val", "test"}):
-            if count := np.isin(self.units[self.rows[name]], self.units[self.seen]).sum():
-                notice(f"The initial weights were trained on {count:,} of the {name} images. They flatter the score.")
-        trained = self.pictures[np.isin(self.identities, self.members.get("train", self.identities[train]))]
-        for name in sorted(self.rows.keys() & {"val", "test"}):
-            if len(copies := self.rows[name][np.isin(self.pictures[self.rows[name]], trained)]):
+        trained = self.trained | np.isin(self.pictures, self.pictures[_NONE if self.members else train])
+        for name in sorted(self.rows.keys() & {"val", "test"}) if self.scored else ():
+            if len(copies := self.rows[name][trained[self.rows[name]]]):
                 notice(
                     f"{len(copies):,} of the {len(self.rows[name]):,} {name} images are copies of training images, "
                     f"such as {files.paths[copies[0]]}. They flatter the score."
