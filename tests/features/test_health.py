@@ -1,6 +1,8 @@
 """Overflows that pass, and runs that diverge."""
 
+import gc
 import re
+import weakref
 
 import lightning as L
 import pytest
@@ -167,6 +169,19 @@ def test_a_sign_optimizer_forgets_a_passing_infinity_and_still_skips_nan():
     trainer = fitted(harness.Trainer, lambda: Once(0), max_epochs=1).trainer
     assert trainer.summary["skipped_steps"] == 1
     assert flat(state["exp_avg"] for state in trainer.optimizers[0].state.values()).abs().max() < 1
+
+
+def test_no_earlier_batch_stays_on_the_device(device):
+    class Counts(Scores):
+        def on_train_batch_start(self, batch, batch_idx):
+            batches.append(weakref.ref(batch[0]))
+
+        def on_train_epoch_end(self):
+            gc.collect()
+            self.kept = [number for number, each in enumerate(batches[:-1]) if each() is not None]
+
+    batches = []
+    assert fitted(harness.Trainer, Counts, device, max_epochs=1, cuda_graph=False).kept == []
 
 
 def test_weights_that_blow_up_raise_a_public_error_unless_the_checks_are_off():
