@@ -14,8 +14,8 @@ from torch.optim import LBFGS, SGD, Adam, AdamW, Optimizer
 
 from harness.internals.distributed import is_sharded
 from harness.internals.names import available
-from harness.internals.patching import override, undo_all
-from harness.internals.pytorch import grad_of, step_hooks
+from harness.internals.patching import override, undo_all, wrap
+from harness.internals.pytorch import grad_of, set_grad, step_hooks
 from harness.optim.adam import FusedAdam
 from harness.optim.one_pass import Copies, OnePassOptimizer, parameters_of
 from harness.optim.sgd import FusedSGD
@@ -175,6 +175,20 @@ def _frozen(value: Any) -> Hashable:
     if isinstance(value, Tensor):
         return value.data_ptr() if value.is_cuda else float(value)
     return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
+
+
+def zeroing_quickly(optimizer: Optimizer) -> undo_all:
+    """torch's own `zero_grad` spends longer on its span for the profiler than on a small model's gradients."""
+    is_torchs = getattr(optimizer.zero_grad, "__func__", None) is Optimizer.zero_grad
+    return wrap(optimizer, "zero_grad", _zero_grad) if is_torchs else undo_all()
+
+
+def _zero_grad(method: Any, set_to_none: bool = True) -> None:
+    if set_to_none:
+        for param in parameters_of(method.__self__):
+            set_grad(param, None)
+    else:
+        method(False)
 
 
 def can_fuse(optimizer: Optimizer) -> bool:

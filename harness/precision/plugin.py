@@ -22,6 +22,7 @@ from harness.optim.casting import cast_floats
 from harness.optim.counters import Counters
 from harness.optim.one_pass import OnePassOptimizer, parameters_of
 from harness.optim.rule import UpdateRule
+from harness.optim.stepping import zeroing_quickly
 from harness.optim.tables import why_no_kernels
 from harness.optim.working_copies import WorkingCopies
 from harness.precision.arithmetic import Arithmetic
@@ -96,7 +97,9 @@ class ModePrecision(Precision):
             self._undo.callback(unscaling_for_hooks(list(module.parameters()), scale, lambda: self.in_backward))
         for optimizer in optimizers:
             self._refuse_unworkable(optimizer)
-            if not module.automatic_optimization:
+            if module.automatic_optimization:
+                self._undo.callback(zeroing_quickly(optimizer))
+            else:
                 self._undo.callback(optimizer.register_step_pre_hook(self.rule.before_raw_step).remove)
             if self.device.type == "cuda" and self.rule.stepper(optimizer).route == "host":
                 notice(

@@ -5,12 +5,27 @@ import pytest
 import torch
 from torch.nn.functional import mse_loss
 
+import harness
 from harness.errors import InputError
 from harness.optim.counters import LossScaler
 from harness.precision.arithmetic import EmulatedHalf
 from harness.precision.modes import MODES, find_mode
 from tests import subjects
-from tests.helpers import ROOT, SUBJECTS, TINY, Losses, Spoil, build, curve, flat, relative_error, run, summary, weights
+from tests.helpers import (
+    ROOT,
+    SUBJECTS,
+    TINY,
+    Losses,
+    Spoil,
+    build,
+    curve,
+    fitted,
+    flat,
+    relative_error,
+    run,
+    summary,
+    weights,
+)
 
 REGRESSION = f"fit --model {SUBJECTS}:Regression"
 
@@ -140,6 +155,18 @@ def test_manual_module_works_under_a_stock_trainer():
         assert module.automatic_optimization != manual
         results.append(flat(module.parameters()))
     assert torch.equal(*results)
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_gradients_are_zeroed_as_in_stock_and_the_optimizer_is_left_as_it_was(set_to_none):
+    class Zeroes(subjects.Regression):
+        def optimizer_zero_grad(self, epoch, batch_idx, optimizer):
+            optimizer.zero_grad(set_to_none=set_to_none)
+            self.left = [None if each.grad is None else each.grad.abs().sum().item() for each in self.parameters()]
+
+    ours, stock = (fitted(kind, Zeroes, max_steps=3) for kind in (harness.Trainer, L.Trainer))
+    assert ours.left == stock.left and set(ours.left) == {None if set_to_none else 0}
+    assert "zero_grad" not in vars(ours.trainer.optimizers[0])
 
 
 def test_masters_are_taken_before_rounding():
