@@ -1,42 +1,23 @@
 """The LightningModule behind the built-in networks and users' plain `nn.Module` classifiers."""
 
 import math
-from dataclasses import replace
 from typing import Any, Literal, get_args
 
-import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
-from torchmetrics import MeanMetric
-from torchmetrics.classification import MulticlassAccuracy
 
 from harness.callbacks import cadence
 from harness.checkpoint.migrations import spared_from_decay
-from harness.data.interface import data_info
 from harness.data.samples import Task
-from harness.errors import either, require, unknown
+from harness.errors import require, unknown
 from harness.models.catalogue import find_network
-from harness.modules import objective
+from harness.modules import objective, recipe
 from harness.modules.accumulation import weight_in_update
+from harness.modules.evaluation import Evaluation
 from harness.modules.manual import ManualModule
-from harness.modules.recipe import (
-    SCHEDULES,
-    Schedule,
-    build_optimizer,
-    declared_without_decay,
-    find_optimizer,
-    freeze_backbone,
-    parameter_groups,
-    set_rates,
-)
-from harness.modules.scorecard import MOST_SCORED_CLASSES, Answers
 from harness.modules.scores import final_answers
-from harness.notices import notice
+from harness.modules.task import TaskFinder
 from harness.optim.adam import FusedAdam
-from harness.ranks import gather
-
-_TOP = 5
 
 
 class Classifier(ManualModule):
@@ -94,11 +75,11 @@ class Classifier(ManualModule):
         target_scale: list[tuple[float, float]] | None = None,
         kwargs: dict[str, Any] | None = None,
     ) -> None:
-        super().__init__(manual=issubclass(find_optimizer(optimizer), FusedAdam))
+        super().__init__(manual=issubclass(recipe.find_optimizer(optimizer), FusedAdam))
         # Loading a checkpoint must not download the weights that it replaces.
         self.save_hyperparameters(ignore=["pretrained", *["network"] * (not isinstance(network, str))], logger=False)
-        if schedule not in SCHEDULES:
-            raise unknown("schedule", schedule, SCHEDULES)
+        if schedule not in recipe.SCHEDULES:
+            raise unknown("schedule", schedule, recipe.SCHEDULES)
         require(lr is None or 0 < lr < math.inf, f"lr must be a positive number, not {lr}.")
         require(0 <= (warmup or 0) < 1, f"warmup is a share of all steps, from 0 to below 1, not {warmup}.")
         require(0 <= label_smoothing <= 1, f"label_smoothing must be between 0 and 1, not {label_smoothing}.")
@@ -121,8 +102,8 @@ class Classifier(ManualModule):
             network, self.fixed_python = entry.make(self.num_classes, input_size, kwargs), entry.fixed_python
         self.network = network
         self.register_load_state_dict_pre_hook(_name_the_network)
-        if not backbone_lr_scale:
-            freeze_backbone(network)
+        for param in () if backbone_lr_scale else recipe.backbone_of(network):
+            param.requires_grad_(False)
         if batchnorm_init == "uniform":
             for layer in self.network.modules():
                 if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d) and layer.affine:
@@ -131,18 +112,15 @@ class Classifier(ManualModule):
         self.warmup = (0.25 if schedule == "one_cycle" else 0.0) if warmup is None else warmup
         named = {"lr": lr, "momentum": momentum, "nesterov": nesterov, "weight_decay": weight_decay}
         self.optimizer_args = {**named, **(optimizer_args or {})}
-        self.grouping, self._spared = (backbone_lr_scale, decay_norms_and_biases), declared_without_decay(network)
+        self.grouping = (backbone_lr_scale, decay_norms_and_biases)
+        self._spared = recipe.declared_without_decay(network)
         self._first_lr, self._rate_changed, self._last_step = self.hparams.get("lr"), False, math.inf
-        self.task: Task = task or "single_label"
-        self.target_scale, self._task_is_open = target_scale if task == "regression" else None, task is None
-        # Whether multi-hot targets have come. It is on the device, so that a replayed step follows it.
-        self._multi_hot: Tensor | None = None
-        self._batches: list[tuple[Tensor, ...]] = []
-        self.answers: dict[str, Answers] = {}  # of all ranks, in the last pass over val and over test
-        # Their checks would wait for the device on every batch.
-        self.accuracy = MulticlassAccuracy(max(2, self.num_classes), average="micro", validate_args=False)
-        self.mean_loss = MeanMetric(nan_strategy="disable")
-        self.top5 = MeanMetric(nan_strategy="disable")
+        self.finder, self.target_scale = TaskFinder(task, num_classes), target_scale if task == "regression" else None
+        self.evaluation = Evaluation(self.finder, self.num_classes, self.target_scale)
+
+    @property
+    def task(self) -> Task:
+        return self.finder.task
 
     @property
     def wrapped_network(self) -> nn.Module:
@@ -165,157 +143,73 @@ class Classifier(ManualModule):
         if self.task == "regression":
             error = torch.sub(*objective.aligned(outputs.detach(), labels)).abs().mean()
             return objective.squared_errors(outputs, labels, self.target_scale).mean(), error
-        if self.task == "multi_label" and not self._task_is_open:
+        if self.task == "multi_label" and not self.finder.is_open:
             loss = objective.label_losses(outputs, labels, self.label_smoothing).mean()
             return loss, loss.detach()
         loss, accuracy = objective.class_loss(outputs, labels, self.label_smoothing)
-        if self._multi_hot is not None and outputs.ndim == 2:
+        if (multi_hot := self.finder.multi_hot) is not None and outputs.ndim == 2:
             each = objective.label_losses(outputs, labels, self.label_smoothing)
             right = torch.eq(*objective.aligned(outputs > 0, labels >= 0.5)).mean(dtype=torch.float32)
-            return torch.where(self._multi_hot, each.mean(), loss), torch.where(self._multi_hot, right, accuracy)
+            return torch.where(multi_hot, each.mean(), loss), torch.where(multi_hot, right, accuracy)
         return loss, accuracy
 
     def training_loss(self, batch: Any, batch_idx: int) -> Tensor:
         loss, score = self._loss(*_pair(batch))
         self.log("train/loss", loss)
-        if self.task != "multi_label" or self._task_is_open:
+        if self.task != "multi_label" or self.finder.is_open:
             self.log("train/mae" if self.task == "regression" else "train/acc", score)
         weight = weight_in_update(self.trainer, batch_idx)
         return loss if weight == 1 else loss * weight
 
-    def _watch_targets(self, labels: Tensor) -> None:
-        """A user's data does not say its task. Numbers are never guessed."""
-        if labels.is_floating_point() and labels.ndim <= 2 and self._multi_hot is None:
-            require(
-                labels.ndim == 2 and labels.min() >= 0 and labels.max() <= 1.001,
-                f"The targets are numbers, not classes. Pass {either('--model.task regression', 'task=regression')} to "
-                "predict them, or give classes as integers.",
-            )
-        if labels.ndim == 2 and self.hparams["num_classes"] in (None, labels.shape[1]):
-            if self._multi_hot is None or self._multi_hot.device != labels.device:
-                with torch.inference_mode(False):
-                    self._multi_hot = torch.tensor(self.task == "multi_label", device=labels.device)
-            self._multi_hot |= objective.has_several_labels(labels) & (labels.max() <= 1)
-
-    def _settle_task(self, multi_hot: bool = False) -> None:
-        if self._task_is_open and (multi_hot or (self._multi_hot is not None and self._multi_hot)):
-            if self.task != "multi_label":
-                notice("The targets are multi-hot, so each label is predicted on its own, with a sigmoid.")
-            self.task = self.hparams["task"] = "multi_label"
-            if self._multi_hot is not None:
-                self._multi_hot.fill_(True)
-
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         trainer = self.trainer
-        if self._task_is_open and _is_pair(batch) and isinstance(batch[1], Tensor):
-            self._watch_targets(batch[1])
+        self.finder.watch(batch[1] if _is_pair(batch) else None)
         if cadence.logging_due(trainer) or trainer.global_step + 1 == self._last_step:
             cadence.log(trainer, {"train/lr": float(trainer.optimizers[0].param_groups[0]["lr"])})
 
     def on_train_epoch_end(self) -> None:
-        self._settle_task()
+        self.finder.settle()
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
-        self._evaluate("val", *_pair(batch), batch_idx)
-
-    def test_step(self, batch: Any, batch_idx: int) -> None:
-        self._evaluate("test", *_pair(batch), batch_idx)
-
-    def _evaluate(self, stage: str, inputs: Tensor, labels: Tensor, batch_idx: int) -> None:
-        outputs = self(inputs)
-        if batch_idx == 0 and self._task_is_open:
-            self._watch_targets(labels)
-        kept: tuple[Tensor, ...] = (labels.clone(), outputs.clone())
-        if self.task == "single_label" and labels.ndim < outputs.ndim:
-            kept = self._score_classes(stage, outputs, labels)
-        if kept and not getattr(self.trainer, "is_filler_batch", False):
-            self._batches.append(kept)
-
-    def _score_classes(self, stage: str, logits: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
-        losses, choices = cross_entropy(logits, labels, reduction="none"), logits.argmax(dim=1)
-        ones = torch.ones_like(losses)
-        self.mean_loss.update(losses, ones)
-        self.accuracy.update(choices, labels)
-        self.log(f"{stage}/loss", self.mean_loss)
-        self.log(f"{stage}/acc", self.accuracy)
-        if logits.ndim != 2:  # a class for each pixel or token
-            return ()
-        if min(self.num_classes, logits.shape[1]) > _TOP:
-            self.top5.update((logits.topk(_TOP).indices == labels[:, None]).any(dim=1).to(ones), ones)
-            self.log(f"{stage}/top5", self.top5)
-        scores = logits.softmax(dim=1) if logits.shape[1] <= MOST_SCORED_CLASSES else losses.new_empty(len(labels), 0)
-        return labels.clone(), choices, losses, scores
-
-    def on_validation_epoch_start(self) -> None:
-        self._batches = []
-
-    on_test_epoch_start = on_validation_epoch_start
+        self.evaluation.add(self, self(_pair(batch)[0]), batch[1], batch_idx)
 
     def on_validation_epoch_end(self) -> None:
-        self._conclude("val")
+        self.evaluation.conclude(self)
 
-    def on_test_epoch_end(self) -> None:
-        self._conclude("test")
-
-    def _conclude(self, stage: str) -> None:
-        """Ranking metrics need every sample at once. Ranks took the samples in turn."""
-        own, self._batches = [torch.cat(column).cpu() for column in zip(*self._batches, strict=True)], []
-        by_rank = [] if self.trainer.sanity_checking else list(filter(None, gather(own, self.trainer.world_size)))
-        if not by_rank:
-            return
-        order = torch.cat([torch.arange(len(each[0])) for each in by_rank]).argsort(stable=True)
-        columns, found = [torch.cat(column)[order] for column in zip(*by_rank, strict=True)], {}
-        if len(columns) > 2:
-            answers = Answers(self.task, *(column.numpy() for column in columns))
-        else:
-            self._settle_task(self._task_is_open and bool(objective.has_several_labels(columns[0])))
-            answers = objective.answers_to_rows(self.task, columns[0], columns[1], self.target_scale)
-            found = {"loss": answers.losses.mean(dtype=float)}
-            found |= {"acc": (answers.labels == answers.choices).mean()} if self.task == "single_label" else {}
-        split = data_info(getattr(self.trainer, "datamodule", None)).split(stage)
-        if split and split.units is not None:
-            answers = replace(answers, units=np.resize(split.units, len(answers.labels)))
-        self.answers[stage] = answers
-        for name, value in (found | answers.metrics()).items():
-            self.log(f"{stage}/{name}", torch.tensor(value, dtype=torch.float32, device=self.device), sync_dist=True)
+    test_step, on_test_epoch_end = validation_step, on_validation_epoch_end
 
     def predict_step(self, batch: Any, batch_idx: int = 0) -> Tensor:
         """Each class's or label's probability, or numbers in the labels' own units."""
         return final_answers(self(batch if isinstance(batch, Tensor) else batch[0]), self.task)
 
     def configure_optimizers(self) -> Any:
-        groups = parameter_groups(self, self.network, *self.grouping, self._spared)
+        groups = recipe.parameter_groups(self, self.network, *self.grouping, self._spared)
         lr = self.hparams.get("lr")  # where Lightning's finder leaves its result
         found = {} if lr in (None, self._first_lr) else {"lr": lr}
-        optimizer = build_optimizer(self.optimizer_name, groups, self.optimizer_args | found)
+        optimizer = recipe.build_optimizer(self.optimizer_name, groups, self.optimizer_args | found)
         if self.schedule == "constant" and not self.warmup:
             return optimizer
         total = self.trainer.estimated_stepping_batches
         require(0 < total < math.inf, "A schedule needs an end. Set --trainer.max_epochs or --trainer.max_steps.")
-        scheduler = Schedule(optimizer, self.schedule, self.warmup, total)
+        scheduler = recipe.Schedule(optimizer, self.schedule, self.warmup, total)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self._settle_task()
-        checkpoint.get("hyper_parameters", {})["task"] = self.hparams["task"]
+        if self.finder.settle() == "multi_label":
+            checkpoint.get("hyper_parameters", {})["task"] = self.hparams["task"] = "multi_label"
         if checkpoint.get(self.CHECKPOINT_HYPER_PARAMS_NAME) == "kwargs":
             del checkpoint[self.CHECKPOINT_HYPER_PARAMS_NAME]
         checkpoint["no_weight_decay"] = self._spared  # the optimizer's groups must be made alike to be loaded
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self._settle_task(checkpoint.get("hyper_parameters", {}).get("task") == "multi_label")
+        self.finder.settle(checkpoint.get("hyper_parameters", {}).get("task") == "multi_label")
         self._spared = spared_from_decay(checkpoint, self.network, decays_all=self.grouping[1])
         self._rate_changed = checkpoint.get("hyper_parameters", {}).get("lr") != self.hparams.get("lr")
 
     def on_train_start(self) -> None:
-        """A resumed run follows today's `lr` and length. A rate that something else set stays."""
         self._last_step, self._on_several_devices = self.trainer.estimated_stepping_batches, self.trainer.world_size > 1
-        schedulers = [config.scheduler for config in self.trainer.lr_scheduler_configs]
-        own = next((each for each in schedulers if isinstance(each, Schedule)), None)
-        if self.global_step and self._rate_changed and (own or not schedulers):
-            set_rates(self.trainer.optimizers[0], own)
-        elif self.global_step and own:
-            own.refresh()
+        if self.global_step:
+            recipe.resume_rates(self.trainer, self._rate_changed)
         self._rate_changed = False
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:

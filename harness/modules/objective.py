@@ -1,4 +1,4 @@
-"""What each task's network is trained to minimise, and how its outputs are read."""
+"""What each task's network is trained to minimise."""
 
 from collections.abc import Sequence
 
@@ -7,8 +7,6 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, pad
 
 from harness.errors import require
-from harness.modules.scorecard import Answers
-from harness.modules.scores import final_answers
 
 Scale = Sequence[Sequence[float]]  # each number's mean and deviation
 
@@ -50,22 +48,3 @@ def aligned(outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     outputs, labels = outputs.reshape(len(outputs), -1), labels.reshape(len(labels), -1).to(outputs.dtype)
     require(outputs.shape[1] >= labels.shape[1], "The network has fewer outputs than a sample has targets.")
     return outputs[:, : labels.shape[1]], labels
-
-
-def has_several_labels(labels: Tensor) -> Tensor:
-    """Whether rows of targets are multi-hot, where a class's shares would add up to 1. It stays on the device."""
-    return ((labels.sum(dim=1, dtype=torch.float32) - 1).abs() > 0.02).any()
-
-
-def answers_to_rows(task: str, labels: Tensor, outputs: Tensor, scale: Scale | None) -> Answers:
-    """For targets that are a row for each sample."""
-    if task == "single_label":
-        shares = pad(labels.float(), (0, outputs.shape[1] - labels.shape[1]))
-        losses, scores = cross_entropy(outputs, shares.to(outputs), reduction="none"), final_answers(outputs, task)
-        labels, choices = labels.float().argmax(dim=1), outputs.argmax(dim=1)
-    else:
-        outputs, labels = aligned(outputs, labels)
-        losses = squared_errors(outputs, labels, scale) if task == "regression" else label_losses(outputs, labels)
-        scores = final_answers(outputs, task)
-        choices = scores if task == "regression" else (scores >= 0.5).to(labels)
-    return Answers(task, *(column.numpy() for column in (labels, choices, losses, scores)))

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterable
 from fnmatch import fnmatchcase
 from typing import Any
 
+from lightning.pytorch import Trainer
 from torch import nn
 from torch.optim import Adam, AdamW, Optimizer
 from torch.optim.lr_scheduler import LambdaLR
@@ -25,6 +26,7 @@ SCHEDULES: dict[str, Callable[[float], float]] = {
     "one_cycle": lambda done: 1 - done,
     "step": lambda done: 0.1 ** ((done >= 0.5) + (done >= 0.75)),
 }
+RATE_SHARE = "rate_share"  # a group's share of the peak learning rate
 
 
 def find_optimizer(name: str) -> type[Optimizer]:
@@ -61,37 +63,26 @@ class Schedule(LambdaLR):
     """Stepped on every step."""
 
     def __init__(self, optimizer: Optimizer, schedule: str, warmup: float, total: float) -> None:
-        super().__init__(optimizer, lambda step: rate_share(schedule, warmup, total, step))
+        def share_of_peak(step: int) -> float:
+            if step < (rising := round(warmup * total)):
+                return (step + 1) / rising
+            return SCHEDULES[schedule](min(1.0, (step - rising) / max(1, total - rising)))
 
-    def refresh(self) -> None:
-        """A checkpoint's rates were for the run's length then. One that the schedule did not set stays."""
-        columns = (self.optimizer.param_groups, self.get_last_lr(), self.base_lrs, self.lr_lambdas)
-        for group, last, peak, share in zip(*columns, strict=False):
-            if group["lr"] == last:
-                group["lr"] = peak * share(self.last_epoch)
+        super().__init__(optimizer, share_of_peak)
 
 
-def set_rates(optimizer: Optimizer, schedule: Schedule | None) -> None:
-    """Puts back the rates that the optimizer was built with, in the groups that it was built with."""
+def resume_rates(trainer: Trainer, rate_changed: bool) -> None:
+    """A resumed run follows today's `lr` and length. A rate that something else set stays, unless `lr` has changed."""
+    optimizer, schedulers = trainer.optimizers[0], [config.scheduler for config in trainer.lr_scheduler_configs]
+    own = next((each for each in schedulers if isinstance(each, Schedule)), None)
     for index, group in enumerate(optimizer.param_groups):
-        if index == 0 or RATE_SHARE in group:
-            peak = optimizer.defaults["lr"] * group.get(RATE_SHARE, 1)
-            if schedule:
-                schedule.base_lrs[index] = peak
-            group["lr"] = peak * schedule.lr_lambdas[index](schedule.last_epoch) if schedule else peak
-
-
-def rate_share(schedule: str, warmup: float, total: float, step: int) -> float:
-    """The share of the peak learning rate for this step, counted from 0."""
-    if schedule == "constant" and not warmup:
-        return 1.0
-    rising = round(warmup * total)
-    if step < rising:
-        return (step + 1) / rising
-    return SCHEDULES[schedule](min(1.0, (step - rising) / max(1, total - rising)))
-
-
-RATE_SHARE = "rate_share"  # a group's share of the peak learning rate
+        is_reset = rate_changed and (index == 0 or RATE_SHARE in group)  # the groups that it was built with
+        peak = optimizer.defaults["lr"] * group.get(RATE_SHARE, 1) if is_reset else None
+        if own and index < len(own.base_lrs) and (is_reset or group["lr"] == own.get_last_lr()[index]):
+            own.base_lrs[index] = peak or own.base_lrs[index]
+            group["lr"] = own.base_lrs[index] * own.lr_lambdas[index](own.last_epoch)
+        elif is_reset and not schedulers:
+            group["lr"] = peak
 
 
 def declared_without_decay(network: nn.Module) -> list[str]:
@@ -106,8 +97,7 @@ def parameter_groups(
     """One group unless more are needed. The first has the full rate. The `named` parameters never decay."""
     if backbone_share == 1 and decay_norms_and_biases and not named:
         return list(module.parameters())
-    backbone = set(network.parameters()) - {param for layer in head_of(network) for param in layer.parameters()}
-    spared = {param for name, param in network.named_parameters() if name in named}
+    backbone, spared = backbone_of(network), {param for name, param in network.named_parameters() if name in named}
     if not decay_norms_and_biases:
         spared |= {param for name, param in module.named_parameters() if param.ndim < 2 or name.endswith(".bias")}
     groups = defaultdict(list)
@@ -121,7 +111,5 @@ def parameter_groups(
     ]
 
 
-def freeze_backbone(network: nn.Module) -> None:
-    network.requires_grad_(False)
-    for layer in head_of(network):
-        layer.requires_grad_(True)
+def backbone_of(network: nn.Module) -> set[nn.Parameter]:
+    return set(network.parameters()) - {param for layer in head_of(network) for param in layer.parameters()}

@@ -30,7 +30,7 @@ def save_class_results(folder: Path, trainer: Trainer, writer: Any) -> None:
     if not trainer.is_global_zero:
         return
     module, data = trainer.lightning_module, trainer.datamodule  # type: ignore[attr-defined]
-    answers, info = module.answers if isinstance(module, Classifier) else {}, data_info(data)
+    answers, info = module.evaluation.answers if isinstance(module, Classifier) else {}, data_info(data)
     classes = info.describe().get("classes") or _classes(data, answers)
     for stage, each in answers.items():
         _mention_constant(stage, each, classes)
