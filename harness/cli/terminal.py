@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from harness.report.render.tables import Table, table_of, text_table
 from harness.report.results import Study
-from harness.report.stats.rows import groups_of
+from harness.report.stats.findings import groups_of
 from harness.report.stats.verdict import NO_SPEED, Verdict, judge
 
 

@@ -16,9 +16,9 @@ from harness.files import made_folder, staged
 from harness.progress import progress_bar
 from harness.report.render.page import write_report
 from harness.report.results import Study
-from harness.report.stats.findings import findings_of, undecided
+from harness.report.stats.findings import groups_of
 from harness.report.stats.intervals import FIRST_LOOK
-from harness.report.stats.rows import groups_of, varied_text
+from harness.report.stats.rows import varied_text
 from harness.report.stats.verdict import judge
 from harness.study.identity import changed_input, digest
 from harness.study.isolation import isolated
@@ -127,10 +127,5 @@ def _missing(cells: list[Cell], study: Study) -> list[Cell]:
 
 def _contenders(study: Study) -> set[str]:
     """The rows that are still in question, and their baselines. The others have had their last run."""
-    rows = [
-        row
-        for group in groups_of(study)
-        for finding in undecided(group, findings_of(group))
-        for row in (finding.row, group.rows[0])
-    ]
+    rows = [each for group in groups_of(study) for row in group.undecided for each in (row, group.rows[0])]
     return {cell_key(row.results[0]["cell"], with_seed=False) for row in rows}

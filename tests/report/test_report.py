@@ -9,7 +9,7 @@ import pytest
 from scipy import stats
 
 from harness.report.render.tables import burn_in_text
-from harness.report.stats.rows import groups_of
+from harness.report.stats.findings import groups_of
 from harness.report.stats.verdict import judge
 from tests.helpers import cli
 from tests.report.studies import results

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from harness.report.stats.findings import groups_of
 from harness.report.stats.intervals import critical_t, spent_share
-from harness.report.stats.rows import groups_of
 from harness.report.stats.verdict import judge
 from harness.study.plan import make_plan
 from harness.study.runner import rounds

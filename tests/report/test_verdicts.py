@@ -14,7 +14,7 @@ from harness.report.metrics import goal_of, usual_metric
 from harness.report.render import drawing, plots
 from harness.report.render.page import write_report
 from harness.report.results import read_results
-from harness.report.stats.rows import groups_of
+from harness.report.stats.findings import groups_of
 from harness.report.stats.verdict import judge
 from tests.helpers import cli
 from tests.report.studies import drawn, results

@@ -11,7 +11,7 @@ import torch
 
 from harness.callbacks import nvml, step_timer
 from harness.config.options import from_arguments
-from harness.report.stats.rows import groups_of
+from harness.report.stats.findings import groups_of
 from harness.study.bench import Bench, Timeline
 from harness.study.cell import SharedGpu
 from harness.study.plan import make_plan

@@ -18,7 +18,8 @@ from harness.report.render.plots import plots_of
 from harness.report.render.side_by_side import figures_table, runs_plots, runs_records, runs_table, settings_table
 from harness.report.render.tables import Table, cell_records, table_of
 from harness.report.results import RunRecord, Study
-from harness.report.stats.rows import Group, groups_of
+from harness.report.stats.findings import groups_of
+from harness.report.stats.rows import Group
 from harness.report.stats.verdict import Verdict, verdicts_of
 
 PAGE = "report.html"

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from harness.report.results import Study
-from harness.report.stats.findings import difference_text, speedup_text
 from harness.report.stats.rows import Group, Row
+from harness.report.stats.verdict import difference_text, speedup_text
 
 BURN_IN_POINTS = 4
 

@@ -1,16 +1,14 @@
-"""A study's cells, gathered over repeats into rows, and each row set against its baseline."""
+"""A study's cells, gathered over repeats into rows, and the rows that are set against each other."""
 
-import math
 import statistics
-from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
 
 from harness.report import metrics
 from harness.report.results import Study
-from harness.report.stats.intervals import ERROR_RATE, FIRST_LOOK, Interval, Method
+from harness.report.stats.intervals import Interval, Method
 
 ACCURACY_TOLERANCE = 0.01
 RELATIVE_TOLERANCE = 0.01
@@ -24,9 +22,14 @@ def varied_text(varied: dict[str, Any]) -> str:
 class Row:
     """The repeats of one precision, or of one choice of the varied options.
 
+    Each claim about it is True, False, or None where the interval cannot tell.
+
     Attributes:
         changes: In the metric against the baseline, for each seed that both finished.
         log_speedups: Likewise. Empty where a timing is emulated.
+        gain: The mean change, with its sign such that more is better.
+        safe: The metric is within the tolerance.
+        better: The metric gains more than the tolerance. Only settings can win by that, not precisions.
     """
 
     label: str
@@ -36,6 +39,23 @@ class Row:
     method: Method = field(default_factory=Method)
     speedup: Interval | None = None
     difference: Interval | None = None
+    gain: float = 0.0
+    safe: bool | None = None
+    faster: bool | None = None
+    better: bool | None = None
+
+    @property
+    def wins(self) -> bool:
+        return bool(self.better or (self.safe and self.faster))
+
+    @property
+    def could_win(self) -> bool:
+        return not self.wins and self.safe is not False and (self.faster is not False or self.better is None)
+
+    @property
+    def needs_runs(self) -> bool:
+        """No number of runs times an emulated precision."""
+        return self.could_win and (self.safe is None or self.better is None or self.speedup is not None)
 
     @property
     def finished(self) -> list[dict[str, Any]]:
@@ -76,6 +96,7 @@ class Group:
     Attributes:
         of_precisions: Whether the rows differ in precision. Otherwise they differ in the varied options.
         held: Says how the other of those two is set in all rows.
+        judged: The rows about which the intervals make claims.
     """
 
     study: Study
@@ -83,8 +104,23 @@ class Group:
     batch_size: int | None
     kind: str
     rows: list[Row]
-    of_precisions: bool = True
-    held: str = ""
+    of_precisions: bool
+    held: str
+    judged: list[Row] = field(default_factory=list)
+
+    def _merit(self, row: Row) -> tuple[float, float]:
+        gains = row.better is not False and row.gain > self.tolerance
+        return row.gain if gains else 0.0, row.speedup.mean if row.speedup else 0.0
+
+    @property
+    def winner(self) -> Row | None:
+        return max((row for row in self.judged if row.wins), key=self._merit, default=None)
+
+    @property
+    def undecided(self) -> list[Row]:
+        """Those that more runs could make the recommendation, or on a CPU show to be safe."""
+        winner = self.winner
+        return [row for row in self.judged if row.needs_runs and (not winner or self._merit(row) > self._merit(winner))]
 
     def _first(self, key: str) -> Any:
         return next((result[key] for row in self.rows for result in row.finished if result.get(key)), None)
@@ -127,90 +163,3 @@ class Group:
     def title(self) -> str:
         parts = (self.subject, self.batch_size and f"batch {self.batch_size}", self.held)
         return f"{', '.join(str(part) for part in parts if part)}, on {self.study['machine']['device']}"
-
-
-def groups_of(study: Study) -> list[Group]:
-    gathered: dict[tuple, dict[tuple[str, str], list]] = defaultdict(lambda: defaultdict(list))
-    for result in study["cells"]:
-        cell = result["cell"]
-        subject = cell["model"], cell["batch_size"], cell["kind"]
-        gathered[subject][varied_text(cell.get("varied", {})), cell["label"]].append(result)
-    groups = []
-    for (model, batch_size, kind), results in gathered.items():
-        for rows, of_precisions, held in _arrange(study, results):
-            used = next((each["batch_size"] for row in rows for each in row.results if "batch_size" in each), None)
-            groups.append(Group(study, model, batch_size or used, kind, rows, of_precisions, held))
-            _compare(groups[-1])
-    return groups
-
-
-def _arrange(study: Study, results: dict[tuple[str, str], list[Any]]) -> Iterator[tuple[list[Row], bool, str]]:
-    """The varied options in the first precision, then the precisions under each choice of those options."""
-    found = dict.fromkeys(variant for variant, _ in results)
-    variants = [each for each in dict.fromkeys([*map(varied_text, study.get("variants", ())), *found]) if each in found]
-    labels = [label for label in study["precisions"] if any((each, label) in results for each in variants)]
-    if len(variants) > 1:
-        rows = [Row(each, results[each, labels[0]]) for each in variants if (each, labels[0]) in results]
-        yield rows, False, f"precision {labels[0]}"
-    for variant in variants if len(labels) > 1 or len(variants) == 1 else ():
-        rows = [Row(label, results[variant, label]) for label in labels if (variant, label) in results]
-        yield rows, True, "" if variants == [varied_text({})] else variant
-
-
-def _compare(group: Group) -> None:
-    baseline, *others = group.rows
-    time = "train_s" if group.study["command"] == "compare" else "step_ms"
-    for row in others:
-        row.changes = [ours - theirs for ours, theirs in _pairs(row, baseline, "metric")]
-        if not row.emulated and not baseline.emulated:
-            pairs = _pairs(row, baseline, time)
-            row.log_speedups = [math.log(theirs / ours) for ours, theirs in pairs if min(ours, theirs) > 0]
-    if group.study["judging"].get("sequential"):
-        _share_error_rate(group)
-    for row in others:
-        row.difference = row.method.interval(row.changes)
-        if logarithm := Method(row.method.sequential_rate).interval(row.log_speedups):
-            mean, *ends = logarithm
-            row.speedup = Interval(_ratio(mean), *(None if end is None else _ratio(end) for end in ends))
-
-
-def _pairs(row: Row, baseline: Row, figure: str) -> list[tuple[float, float]]:
-    ours, theirs = row.values(figure), baseline.values(figure)
-    return [(ours[seed], theirs[seed]) for seed in ours if seed in theirs]
-
-
-def _ratio(logarithm: float) -> float:
-    return math.exp(min(logarithm, 50))
-
-
-def _share_error_rate(group: Group) -> None:
-    """Holm's method: the rows share one error rate, and a precision that is shown to be safe passes its share on."""
-    others = group.rows[1:]
-    sharing = sum(len(row.changes) >= FIRST_LOOK or not row.failures for row in others)
-    least = _metric_step(group) / 2
-    unproven = others
-    while unproven:
-        method = Method(ERROR_RATE / max(1, sharing), least)
-        for row in unproven:
-            row.method = method
-        left = [row for row in unproven if worst_and_best(group, method.interval(row.changes))[0] < -group.tolerance]
-        if len(left) == len(unproven) or not group.of_precisions:
-            return
-        unproven, sharing = left, sharing - (len(unproven) - len(left))
-
-
-def worst_and_best(group: Group, difference: Interval | None) -> tuple[float, float]:
-    """The ends of a difference's interval, as gains."""
-    if difference is None or difference.low is None or difference.high is None:
-        return -math.inf, math.inf
-    worst, best = sorted((group.sign * difference.low, group.sign * difference.high))
-    return worst, best
-
-
-def _metric_step(group: Group) -> float:
-    """What one sample is worth, if the metric is a count of samples."""
-    samples = group.evaluated_samples
-    if not samples or not group.is_accuracy:
-        return 0.0
-    counts = [samples * value for row in group.rows for value in row.values("metric").values()]
-    return 1 / samples if all(abs(count - round(count)) < 0.01 for count in counts) else 0.0

@@ -2,28 +2,17 @@
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from harness.report.stats.findings import (
-    Finding,
-    change_text,
-    difference_text,
-    failure_text,
-    findings_of,
-    listed,
-    repeats_needed,
-    speedup_text,
-    tolerance_text,
-    undecided,
-    winner_of,
-)
-from harness.report.stats.intervals import MOST_REPEATS
+from harness.report.stats.findings import repeats_needed
+from harness.report.stats.intervals import MOST_REPEATS, Interval
 from harness.report.stats.rows import Group, Row
 
 NO_SPEED = "No speed conclusion: a CPU emulates half precision. Run this on a GPU."
+_FAILURES = {"out_of_memory": "ran out of memory", "unsupported": "is unsupported"}
 _WINDOWS = 20
 # Rounding alone sends paired runs apart in time, but not all in one direction, this far, for this long.
 _LEAST_GAP_BY_PAIRS = {1: 0.25, 2: 0.1}
@@ -77,25 +66,24 @@ def _judge_speed(group: Group) -> Verdict:
 
 def _judge_comparison(group: Group) -> Verdict:
     baseline, *others = group.rows
-    findings = findings_of(group)
-    winner, open_ = winner_of(group, findings), undecided(group, findings)
+    judged, winner, open_ = group.judged, group.winner, group.undecided
     bad = "unsafe" if group.of_precisions else "worse"
     unsafe = {row.label: f"it {failure_text(row)}" for row in group.rows if "diverged" in row.failures}
-    unsafe |= {each.row.label: change_text(group, each.row) for each in findings if each.safe is False}
-    safe = [each.row.label for each in findings if each.safe]
+    unsafe |= {row.label: change_text(group, row) for row in judged if row.safe is False}
+    safe = [row.label for row in judged if row.safe]
     drifts = {row.label: text for row in others if (text := drift_text(group, row))}
     use, said = None, []
     if winner:
-        use, said = winner.row.label, [_recommendation(group, winner)]
+        use, said = winner.label, [_recommendation(group, winner)]
     elif baseline.is_constant and not baseline.failures:
         said = [
             f"No verdict on {group.metric}: {baseline.label} is no better than a constant answer. Train for longer, or "
             "check the data and the learning rate.",
             *(f"{row.label} trains {_speed(group, row)}." for row in others if row.speedup and not row.failures),
         ]
-    elif others and not baseline.failures and not any(each.could_win for each in findings):
+    elif others and not baseline.failures and not any(row.could_win for row in judged):
         beats = "was faster and kept" if group.of_precisions else "was better, or faster with"
-        cause = f"{beats} {group.metric} within the tolerance" if findings else "finished every run"
+        cause = f"{beats} {group.metric} within the tolerance" if judged else "finished every run"
         use, said = baseline.label, [f"Use {baseline.label}: no other {group.noun} {cause}."]
     said += [f"{label} is {bad}: {cause}." for label, cause in unsafe.items() if label != baseline.label]
     if baseline.failures:
@@ -105,14 +93,14 @@ def _judge_comparison(group: Group) -> Verdict:
     if safe and not use:
         verb = "are" if len(safe) > 1 else "is"
         said.append(f"{listed(safe)} {verb} safe: {group.metric} stays within {tolerance_text(group)}.")
-    said += [f"{each.row.label} trains {_speed(group, each.row)}." for each in open_ if each.faster]
+    said += [f"{row.label} trains {_speed(group, row)}." for row in open_ if row.faster]
     said += [text for label, text in drifts.items() if label not in unsafe]
-    needed = max(filter(None, (repeats_needed(group, each) for each in open_)), default=None)
-    said += [_doubt(group, open_), _remedy(group, needed)] if open_ else []
-    if not use and (untimed := [each.row for each in findings if each.could_win and not each.row.speedup]):
+    needed = max(filter(None, (repeats_needed(group, row) for row in open_)), default=None)
+    said += [_doubt(open_), _remedy(group, needed)] if open_ else []
+    if not use and (untimed := [row for row in judged if row.could_win and not row.speedup]):
         emulated = baseline.emulated or any(row.emulated for row in untimed)
         said += ["Speed must be measured on a GPU."] if emulated else ["The runs are too short to time."]
-    reasons = [_describe(group, finding) for finding in findings]
+    reasons = [_describe(group, row) for row in judged]
     reasons += [text for label, text in drifts.items() if label in unsafe]
     if drifts:
         reasons.append(
@@ -127,20 +115,19 @@ def _speed(group: Group, row: Row) -> str:
     return f"{row.speedup.mean:.2f}× as fast as {group.rows[0].label}"
 
 
-def _recommendation(group: Group, winner: Finding) -> str:
-    row = winner.row
-    if winner.better:
+def _recommendation(group: Group, row: Row) -> str:
+    if row.better:
         return f"Use {row.label}: {change_text(group, row)} than with {group.rows[0].label}."
     return f"Use {row.label}: it trains {_speed(group, row)}, with {group.metric} within the tolerance."
 
 
-def _doubt(group: Group, open_: list[Finding]) -> str:
+def _doubt(open_: list[Row]) -> str:
     claims: dict[str, list[str]] = {}
-    for finding in open_:
-        claim = "better" if finding.better is None else "safe" if finding.safe is None else "faster"
-        claims.setdefault(claim, []).append(finding.row.label)
+    for row in open_:
+        claim = "better" if row.better is None else "safe" if row.safe is None else "faster"
+        claims.setdefault(claim, []).append(row.label)
     questions = [f"{listed(labels)} {'are' if len(labels) > 1 else 'is'} {claim}" for claim, labels in claims.items()]
-    has_intervals = any(each.row.difference and each.row.difference.low is not None for each in open_)
+    has_intervals = any(row.difference and row.difference.low is not None for row in open_)
     cause = "The intervals are too wide" if has_intervals else "There are too few repeats"
     return f"{cause} to tell whether {', or whether '.join(questions)}."
 
@@ -154,16 +141,54 @@ def _remedy(group: Group, needed: int | None) -> str:
     return f"About {needed} repeats would decide." + (" Raise --max_repeats." if limited else "")
 
 
-def _describe(group: Group, finding: Finding) -> str:
-    row = finding.row
-    relation = {True: "within", False: "worse than", None: "which may or may not be within"}[finding.safe]
-    relation = "a gain beyond" if finding.better else relation
+def _describe(group: Group, row: Row) -> str:
+    relation = {True: "within", False: "worse than", None: "which may or may not be within"}[row.safe]
+    relation = "a gain beyond" if row.better else relation
     if row.speedup:
         speed = f"Speed-up {speedup_text(row.speedup)}."
     else:
         speed = "Timings are emulated." if row.emulated or group.rows[0].emulated else "It ran too few steps to time."
     change = difference_text(group, row.difference, " points" if group.is_accuracy else "")
     return f"{row.label}: {group.metric} changes by {change}, {relation} {tolerance_text(group)}. {speed}"
+
+
+def listed(names: Iterable[str]) -> str:
+    *others, final = names
+    comma, conjunction = ("; ", "; and ") if "," in final else (", ", " and ")
+    return comma.join(others) + conjunction + final if others else final
+
+
+def failure_text(row: Row) -> str:
+    counts = " and ".join(f"{_FAILURES.get(status, status)} in {count}" for status, count in row.failures.items())
+    return f"{counts} of {len(row.results)} run{'s' * (len(row.results) > 1)}"
+
+
+def speedup_text(speedup: Interval | None) -> str:
+    if speedup is None:
+        return ""
+    return f"{speedup.mean:.2f}×" + ("" if speedup.low is None else f" ({speedup.low:.2f} to {speedup.high:.2f})")
+
+
+def difference_text(group: Group, difference: Interval | None, unit: str = "") -> str:
+    if difference is None:
+        return ""
+    texts = [
+        f"{100 * value:+.2f}" if group.is_accuracy else f"{value:+.3g}" for value in difference if value is not None
+    ]
+    return texts[0] + unit + (f" ({texts[1]} to {texts[2]})" if len(texts) > 1 else "")
+
+
+def change_text(group: Group, row: Row) -> str:
+    """As in "test/acc is 2.10 points lower"."""
+    change = group.sign * row.gain
+    size = f"{100 * abs(change):.2f} points" if group.is_accuracy else f"{abs(change):.3g}"
+    return f"{group.metric} is {size} {'higher' if change > 0 else 'lower'}"
+
+
+def tolerance_text(group: Group) -> str:
+    if group.is_accuracy:
+        return f"the {100 * group.tolerance:.3g}-point tolerance"
+    return f"the tolerance of {group.tolerance:.3g}"
 
 
 def drift_text(group: Group, row: Row) -> str | None:
@@ -199,7 +224,7 @@ def drift_text(group: Group, row: Row) -> str | None:
 def small_evaluation_set(group: Group) -> list[str]:
     """Repeats average out the seeds, but every one of them is scored on the same samples."""
     samples, accuracy = group.evaluated_samples, group.rows[0].mean("metric")
-    if not (samples and group.is_accuracy and group.tolerance) or accuracy is None or not findings_of(group):
+    if not (samples and group.is_accuracy and group.tolerance) or accuracy is None or not group.judged:
         return []
     if any(word in group.metric.lower() for word in ("token", "pixel")):  # each sample has many predictions
         return []
