@@ -122,12 +122,11 @@ def write_report(folder: Path, studies: list[Study], runs: Sequence[RunRecord] =
         ]
     kinds = ["sequential" if each["judging"].get("sequential") else each["command"] for each in ordered]
     notes = [_NOTES[kind] for kind in dict.fromkeys(kinds)]
+    verdicts = verdicts_of(groups, title_of)
     if unfinished := sum(study["planned"] - len(study["cells"]) for study in studies):
-        warning = [("", Verdict(f"This study is unfinished: {unfinished} run(s) are missing.", []))]
-    else:
-        warning = []
+        verdicts.insert(0, ("", Verdict(f"This study is unfinished: {unfinished} run(s) are missing.", [])))
     title = f"Which {min(nouns, default='precision')} should I use?" if studies else "Runs side by side"
-    write_page(folder / PAGE, title, [*warning, *verdicts_of(groups, title_of)], sections, notes)
+    write_page(folder / PAGE, title, verdicts, sections, notes)
 
 
 def _data(study: Study) -> str:

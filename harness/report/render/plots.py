@@ -9,15 +9,7 @@ from matplotlib.axes import Axes
 
 from harness.precision.modes import MODES
 from harness.report.metrics import is_accuracy
-from harness.report.render.drawing import (
-    STYLE,
-    Plot,
-    colour,
-    panel,
-    plot,
-    series_colour,
-    shortened,
-)
+from harness.report.render.drawing import STYLE, Plot, colour, panel, plot, series_colour, shortened
 from harness.report.render.tables import BURN_IN_POINTS
 from harness.report.stats.rows import Group, Row
 
@@ -28,10 +20,10 @@ def plots_of(groups: list[Group]) -> Iterator[Plot]:
     """For groups with one subject, which differ in batch size, settings or machine."""
     with matplotlib.rc_context(STYLE):
         comparing = groups[0].study["command"] == "compare"
-        if titles := _overview_titles(groups, comparing):
+        if panels := list(_overview(groups, comparing)):
             caption = "Means over runs. Error bars show one standard deviation."
             timed = "Median step time, with a bar up to the 95th percentile, and peak memory."
-            yield plot(caption if comparing else timed, _overview(groups, titles), _legend(groups))
+            yield plot(caption if comparing else timed, panels, _legend(groups))
         if curves := [(group, tag) for group in groups for tag in _curve_tags(group)]:
             validated = " and validation" if any(tag for _, tag in curves) else ""
             yield plot(f"Training loss{validated}. {_BANDS}", _curves(curves, groups), _legend(groups))
@@ -47,19 +39,15 @@ def _series(group: Group, key: str) -> list[Any]:
 def _colour(row: Row, groups: list[Group]) -> str:
     """A precision has the same one on every page."""
     modes = [mode.name for mode in MODES]
-    others = list(dict.fromkeys(each.label for group in groups for each in group.rows if each.label not in modes))
     if row.label in modes:
         return colour(modes.index(row.label))
-    return (
-        colour(len(modes) + others.index(row.label))
-        if groups[0].of_precisions
-        else series_colour(others.index(row.label))
-    )
+    others = list(dict.fromkeys(each.label for group in groups for each in group.rows if each.label not in modes))
+    place = others.index(row.label)
+    return colour(len(modes) + place) if groups[0].of_precisions else series_colour(place)
 
 
 def _legend(groups: list[Group]) -> dict[str, str]:
-    rows = {row.label + (" (emulated)" if row.emulated else ""): row for group in groups for row in group.rows}
-    return {name: _colour(row, groups) for name, row in rows.items()}
+    return {row.title: _colour(row, groups) for group in groups for row in group.rows}
 
 
 def _place(group: Group, groups: list[Group]) -> str:
@@ -77,24 +65,18 @@ def _is_timed(group: Group) -> bool:
     return not any(row.emulated for row in group.rows)
 
 
-def _overview_titles(groups: list[Group], comparing: bool) -> dict[str, str]:
+def _overview(groups: list[Group], comparing: bool) -> Iterator[Axes]:
     titles = {
         "train_s" if comparing else "step_ms": "Training time (s)" if comparing else "Step time (ms)",
         "allocated_mib": "Peak GPU memory (MiB)",
         "host_rss_mib": "Host memory (MiB)",
         "metric": shortened(groups[0].metric, 36) + (" (%)" if groups[0].is_accuracy else ""),
     }
-    return {
-        name: title
-        for name, title in titles.items()
-        if any(row.values(name) for group in groups if name == "metric" or _is_timed(group) for row in group.rows)
-    }
-
-
-def _overview(groups: list[Group], titles: dict[str, str]) -> Iterator[Axes]:
     for name, title in titles.items():
-        axes = panel(title, min(11, max(3.9, 1.1 * len(groups))))
         shown = [group for group in groups if name == "metric" or _is_timed(group)]
+        if not any(row.values(name) for group in shown for row in group.rows):
+            continue
+        axes = panel(title, min(11, max(3.9, 1.1 * len(groups))))
         for place, group in enumerate(shown):
             width = 0.8 / max(3, len(group.rows))
             factor = 100 if name == "metric" and group.is_accuracy else 1

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from pathlib import PurePath
 from typing import Any
 
@@ -67,12 +67,10 @@ def _text(name: str, value: Any) -> str:
     return f"{value:,.0f}" if abs(value) >= 1000 or isinstance(value, int) else f"{value:#.4g}"
 
 
-def _table(runs: list[RunRecord], titles: Iterable[str], notes: list[str]) -> Table:
-    """A line for each run. A column that no run has a figure for is left out."""
+def _table(runs: list[RunRecord], titles: Collection[str], notes: list[str]) -> Table:
     figures = [_figures(run) | {key: run["settings"].get(key) for key in _NAMING} for run in runs]
-    columns = {title: [_text(title, each.get(title)) for each in figures] for title in titles}
-    columns = {"Run": names_of(runs)} | {title: texts for title, texts in columns.items() if any(texts)}
-    return Table(list(columns), [list(row) for row in zip(*columns.values(), strict=True)], notes)
+    lines = zip(names_of(runs), figures, strict=True)
+    return Table.of([{"Run": name} | {key: _text(key, each.get(key)) for key in titles} for name, each in lines], notes)
 
 
 def figures_table(runs: list[RunRecord]) -> Table:

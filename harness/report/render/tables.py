@@ -3,8 +3,9 @@
 import math
 import re
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from harness.report.results import Study
@@ -21,6 +22,12 @@ class Table:
     notes: list[str] = field(default_factory=list)
     last_is_text: bool = False
 
+    @classmethod
+    def of(cls, records: Sequence[dict[str, str]], notes: list[str]) -> "Table":
+        """A line for each record. A column in which none has any text is left out."""
+        headers = [header for header in records[0] if any(record[header] for record in records)]
+        return cls(headers, [[record[header] for header in headers] for record in records], notes)
+
 
 def text_table(headers: Sequence[str], rows: Sequence[Sequence[str]], last_is_text: bool = False) -> str:
     """Figures are never cut to fit: a table wider than the terminal runs on."""
@@ -32,53 +39,49 @@ def text_table(headers: Sequence[str], rows: Sequence[Sequence[str]], last_is_te
 
 
 def table_of(group: Group) -> Table:
-    """Columns that no row has a figure for are left out."""
-    columns = _compare_columns(group) if group.study["command"] == "compare" else _bench_columns()
-    columns = {
-        group.noun.capitalize(): lambda row: row.label + (" (emulated)" if row.emulated else ""),
-        "Outcome": _outcome if any(row.failures for row in group.rows) else lambda row: "",
-        "Runs": lambda row: str(len(row.results)) if len({len(each.results) for each in group.rows}) > 1 else "",
-        **columns,
-    }
-    texts = {header: [text(row) for row in group.rows] for header, text in columns.items()}
-    shown = {header: cells for header, cells in texts.items() if any(cells)}
-    return Table(list(shown), [list(cells) for cells in zip(*shown.values(), strict=True)], _notes(group))
+    failed, uneven = any(row.failures for row in group.rows), len({len(row.results) for row in group.rows}) > 1
+    records = [
+        {group.noun.capitalize(): row.title, "Outcome": _outcome(row) * failed, "Runs": str(len(row.results)) * uneven}
+        | (_compare_columns(group, row) if group.study["command"] == "compare" else _bench_columns(row))
+        for row in group.rows
+    ]
+    return Table.of(records, _notes(group))
 
 
-def _bench_columns() -> dict[str, Callable[[Row], str]]:
+def _bench_columns(row: Row) -> dict[str, str]:
+    mean = partial(_figure, row, with_spread=False)
     return {
-        "Median ms": _figure("step_ms"),
-        "p95 ms": _mean("step_p95_ms"),
-        "IQR ms": _mean("step_iqr_ms"),
-        "Wait ms": _mean("data_wait_ms"),
-        "Loop ms": _mean("loop_ms"),
-        "Samples/s": _mean("samples_per_s"),
-        "Speed-up": lambda row: speedup_text(row.speedup),
-        "Allocated MiB": _mean("allocated_mib"),
-        "Reserved MiB": _mean("reserved_mib"),
-        "Host MiB": _mean("host_rss_mib"),
-        "TFLOP/s": _mean("tflops"),
-        "Ceiling TFLOP/s": _mean("ceiling_tflops"),
-        "J/1000 samples": _mean("joules_per_1000"),
-        "Warm-up s": _mean("warmup_s"),
+        "Median ms": _figure(row, "step_ms"),
+        "p95 ms": mean("step_p95_ms"),
+        "IQR ms": mean("step_iqr_ms"),
+        "Wait ms": mean("data_wait_ms"),
+        "Loop ms": mean("loop_ms"),
+        "Samples/s": mean("samples_per_s"),
+        "Speed-up": speedup_text(row.speedup),
+        "Allocated MiB": mean("allocated_mib"),
+        "Reserved MiB": mean("reserved_mib"),
+        "Host MiB": mean("host_rss_mib"),
+        "TFLOP/s": mean("tflops"),
+        "Ceiling TFLOP/s": mean("ceiling_tflops"),
+        "J/1000 samples": mean("joules_per_1000"),
+        "Warm-up s": mean("warmup_s"),
     }
 
 
-def _compare_columns(group: Group) -> dict[str, Callable[[Row], str]]:
+def _compare_columns(group: Group, row: Row) -> dict[str, str]:
     level = "anytime" if group.study["judging"].get("sequential") else "95%"
-    percent = 100 if group.is_accuracy else 1
     return {
-        group.metric + (" %" if group.is_accuracy else ""): _figure("metric", percent),
-        f"Difference ({level})": lambda row: difference_text(group, row.difference),
-        "Train s": _figure("train_s"),
-        f"Speed-up ({level})": lambda row: speedup_text(row.speedup),
-        "GPU MiB": _figure("allocated_mib"),
-        "Host MiB": _figure("host_rss_mib"),
-        "Train loss": _figure("train_loss"),
-        "Test s": _figure("test_s"),
-        "Test loss": _figure("test_loss"),
-        "test/acc %": _figure("test_acc", 100),
-        "Skipped steps": _figure("skipped_steps"),
+        group.metric + " %" * group.is_accuracy: _figure(row, "metric", 100 if group.is_accuracy else 1),
+        f"Difference ({level})": difference_text(group, row.difference),
+        "Train s": _figure(row, "train_s"),
+        f"Speed-up ({level})": speedup_text(row.speedup),
+        "GPU MiB": _figure(row, "allocated_mib"),
+        "Host MiB": _figure(row, "host_rss_mib"),
+        "Train loss": _figure(row, "train_loss"),
+        "Test s": _figure(row, "test_s"),
+        "Test loss": _figure(row, "test_loss"),
+        "test/acc %": _figure(row, "test_acc", 100),
+        "Skipped steps": _figure(row, "skipped_steps"),
     }
 
 
@@ -91,21 +94,13 @@ def _decimals(value: float) -> int:
     return min(4, max(0, 2 - math.floor(math.log10(abs(value))))) if value else 0
 
 
-def _mean(figure: str) -> Callable[[Row], str]:
-    return _figure(figure, with_spread=False)
-
-
-def _figure(figure: str, factor: float = 1, with_spread: bool = True) -> Callable[[Row], str]:
-    def text(row: Row) -> str:
-        mean, deviation = row.mean(figure), row.deviation(figure) if with_spread else None
-        if mean is None:
-            return ""
-        decimals = 1 if figure == "skipped_steps" and deviation else _decimals(factor * mean)
-        decimals = 0 if figure == "skipped_steps" and not deviation else decimals
-        spread = "" if deviation is None else f" ± {factor * deviation:,.{decimals}f}"
-        return f"{factor * mean:,.{decimals}f}{spread}"
-
-    return text
+def _figure(row: Row, figure: str, factor: float = 1, with_spread: bool = True) -> str:
+    mean, deviation = row.mean(figure), row.deviation(figure) if with_spread else None
+    if mean is None:
+        return ""
+    decimals = (1 if deviation else 0) if figure == "skipped_steps" else _decimals(factor * mean)
+    spread = "" if deviation is None else f" ± {factor * deviation:,.{decimals}f}"
+    return f"{factor * mean:,.{decimals}f}{spread}"
 
 
 def _notes(group: Group) -> list[str]:
@@ -115,10 +110,8 @@ def _notes(group: Group) -> list[str]:
         # Repeats say the same with other figures.
         texts = list({re.sub(r"[\d,]+", "", text): text for text in texts if text}.values())
         texts += [burn_in_text(result) for result in row.finished]
-        if (
-            group.study["command"] == "bench"
-            and (row.mean("skipped_steps") or 0) > 0.05 * (row.mean("timed_steps") or 0) + 10
-        ):
+        overflowed = (row.mean("skipped_steps") or 0) > 0.05 * (row.mean("timed_steps") or 0) + 10
+        if overflowed and group.study["command"] == "bench":
             texts.append("Many steps overflowed and skipped their update, which makes them look faster.")
         for text in dict.fromkeys(filter(None, texts)):
             about.setdefault(text, []).append(row.label)

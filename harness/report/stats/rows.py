@@ -70,6 +70,10 @@ class Row:
         return any(result.get("environment", {}).get("emulated") for result in self.results)
 
     @property
+    def title(self) -> str:
+        return self.label + " (emulated)" * self.emulated
+
+    @property
     def is_constant(self) -> bool:
         """Whether at least half of its runs were no better than a constant answer."""
         share = self.mean("beats_constant")
