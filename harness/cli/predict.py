@@ -7,7 +7,7 @@ from typing import Any
 
 from harness.checkpoint.migrations import described_data
 from harness.cli.train import print_rows, run_command
-from harness.config.options import Options, from_arguments, last, number, several, single, without
+from harness.config.options import Options, from_arguments, last, number, path_in, several, single, without
 from harness.data.interface import DataRequest
 from harness.data.module import ImageData
 from harness.errors import InputError, require, unknown
@@ -28,9 +28,7 @@ _WITH_EXPORTED_DATA = (*_COLUMNS, "label_column", "batch_size", "num_workers", "
 def main(command: str, arguments: Sequence[str]) -> int:
     quieten()
     options = from_arguments(arguments, command)
-    out, exported = (
-        Path(given).expanduser() if (given := single(options, key)) else None for key in ("out", "exported")
-    )
+    out, exported = path_in(options, "out"), path_in(options, "exported")
     for key in ("model", "resume", "ckpt_path"):
         is_export = (file := Path(str(last(options, key)))).suffix.lower() in FORMATS and file.is_file()
         require(not is_export, f"An exported file goes with --exported, not --{key}.")

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from harness.cluster.launch import end_with_launcher, job_id, job_mark
-from harness.config.options import Options, from_arguments, last
+from harness.config.options import Options, from_arguments, last, path_in
 from harness.config.yaml_text import dump_yaml
 from harness.data.interface import data_info
 from harness.notices import notice
 from harness.report.metrics import is_own
 from harness.run.folder import BEST_CHECKPOINT, LAST_CHECKPOINT, earlier_run, pasteable
-from harness.run.resume import find_origin
+from harness.run.resume import Origin
 from harness.run.run import Run
 from harness.tracking.class_results import PER_CLASS
 from harness.tracking.quiet import quieten
@@ -30,8 +30,7 @@ def main(command: str, arguments: Sequence[str]) -> int:
 
 def run_command(command: str, options: Options, arguments: Sequence[str] = (), out: Path | None = None) -> int:
     if last(options, "print_config"):
-        origin, options = find_origin(command, options)
-        print(dump_yaml(origin.configure(command, options).document), end="")
+        print(dump_yaml(Origin(command, options).configure().document), end="")
         return 0
     end_with_launcher()
     job = job_mark(arguments) if command == "fit" and not last(options, "resume") else None
@@ -50,8 +49,8 @@ def run_command(command: str, options: Options, arguments: Sequence[str] = (), o
 
 def _as_requeued(options: Options, job: str) -> Options:
     """The run's own config stands for the command's options, since the files that those name may have changed."""
-    whole = find_origin("fit", options)[1] if last(options, "ckpt_path") else options
-    folder = earlier_run(Path(str(last(whole, "trainer.default_root_dir") or ".")).expanduser(), job)
+    whole = Origin("fit", options).options if last(options, "ckpt_path") else options
+    folder = earlier_run(path_in(whole, "trainer.default_root_dir") or Path(), job)
     if folder is None:
         return options
     notice(f"SLURM job {job_id()} continues its run in {folder}.")

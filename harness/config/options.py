@@ -88,6 +88,10 @@ def single(options: Options, key: str) -> str | None:
     return None if value is None else str(value).strip()
 
 
+def path_in(options: Options, key: str) -> Path | None:
+    return Path(text).expanduser() if (text := single(options, key)) else None
+
+
 def several(options: Options, key: str) -> list[str] | None:
     """The values of an option given as a list, or with spaces or commas between them."""
     value = last(options, key)

@@ -12,7 +12,7 @@ from harness.config.arguments import SELECTORS, SHORT_FLAGS, Arguments, Settings
 from harness.config.classes import NamedClass, find_callable, find_data, find_model
 from harness.config.imports import refusing
 from harness.config.namespaces import parameters, with_attributes
-from harness.config.options import CONFIG_FORMAT, GROUPS, Options, last, single, without
+from harness.config.options import CONFIG_FORMAT, GROUPS, Options, last, path_in, single, without
 from harness.data.module import ImageData
 from harness.errors import require
 from harness.modules.classifier import Classifier
@@ -111,8 +111,8 @@ class Config:
         """So that the saved config means the same from any folder."""
         if transform := single(options, "data.transform") if self.data_choice and self.data_choice.built_in else None:
             options = [*options, ("data.transform", find_callable(transform).name)]
-        if weights := single(options, "init_from"):
-            options = [*options, ("init_from", Path(weights).expanduser().resolve())]
+        if weights := path_in(options, "init_from"):
+            options = [*options, ("init_from", weights.resolve())]
         return options
 
     def _seed(self) -> None:

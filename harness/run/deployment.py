@@ -20,7 +20,7 @@ from harness.export.subject import on_images, plain
 from harness.notices import silenced
 from harness.run.assembly import build_data, build_module
 from harness.run.history import check_preparation
-from harness.run.resume import Origin, check_weights_fit, find_origin
+from harness.run.resume import Origin, check_weights_fit
 
 _CALIBRATION, _BATCH = 256, 32
 _PREPARATION = ("data.image_size", "data.mean", "data.std")
@@ -32,13 +32,11 @@ class Deployment:
     def __init__(self, options: Options) -> None:
         self._data_given = [option for option in options if option[0].partition(".")[0] == "data"]
         self._others = without(options, [key for key, _ in self._data_given])
-        self.origin, options = find_origin("export", options)
-        origin, described = self.origin, self.origin.stored.get("data")
+        self.origin = origin = Origin("export", options)
+        options, described = origin.options, origin.stored.get("data")
         assert origin.checkpoint is not None
         unused = [key for key, _ in options if key.startswith("data.") and key not in _PREPARATION]
-        config = origin.configure(
-            "export", [*without(options, unused), ("data", "synthetic")] if described else options
-        )
+        config = origin.configure([*without(options, unused), ("data", "synthetic")] if described else options)
         with origin.naming_imports():
             arguments = config.instantiate_arguments()
             data: LightningDataModule | None
@@ -66,8 +64,8 @@ class Deployment:
         """The run's images, as `validate` would read them with these options."""
         try:
             with silenced():  # it has said which weights these are
-                origin, options = find_origin("validate", [*self._others, *given])
-            config = origin.configure("validate", [*options, ("data.random_crop", 0)])
+                origin = Origin("validate", [*self._others, *given, ("data.random_crop", 0)])
+            config = origin.configure()
             return data_info(build_data(config, config.instantiate_arguments(), origin, DataRequest()))
         except InputError as error:
             advice = "This precision needs the run's images. If they have moved, pass --data."

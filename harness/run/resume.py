@@ -1,7 +1,6 @@
 """What a run starts from, the options stored with that, and which of them may change when it is continued."""
 
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ from harness.checkpoint.storage import read_checkpoint
 from harness.checkpoint.weight_files import WeightFile, read_weights
 from harness.config.arguments import Settings
 from harness.config.imports import announcing
-from harness.config.options import Options, from_mapping, last, single, without
+from harness.config.options import Options, from_mapping, last, path_in, single, without
 from harness.config.parser import Config
 from harness.config.yaml_text import read_yaml
 from harness.errors import InputError, require
@@ -40,26 +39,40 @@ _LENGTH = ("trainer.max_steps", "trainer.max_epochs")
 _STOPPING = ("trainer.max_time", "trainer.min_steps", "trainer.min_epochs", "trainer.callbacks", "monitor", "patience")
 
 
-@dataclass(frozen=True)
 class Origin:
-    """A folder without a checkpoint was stopped before its first save.
+    """Reads what the user's options name. A folder without a checkpoint was stopped before its first save.
 
     Attributes:
+        options: The stored ones that still apply, and then the user's.
         initial: The weights of --init_from.
         data_given: The user's own options name the data.
-        distrusted: Stored options, which may name no code because the user gave the model.
         summary: The folder's, if it has one.
         revision: Of the folder's files, from before they were read.
     """
 
-    folder: Path | None = None
-    path: Path | None = None
-    checkpoint: dict[str, Any] | None = None
-    initial: WeightFile | None = None
-    data_given: bool = False
-    distrusted: Options | None = None
-    summary: dict[str, Any] = field(default_factory=dict)
-    revision: object = None
+    def __init__(self, command: str, given: Options) -> None:
+        folder, path = path_in(given, "resume"), path_in(given, "ckpt_path")
+        require(not (folder and path), "Give --resume or --ckpt_path, not both.")
+        self.command, self.revision = command, folder and revision(folder)
+        document, path = _read_folder(folder, command) if folder else ({}, path)
+        trusted = str(last(given, "weights_only")).lower() == "false"
+        self.folder, self.path = folder, path
+        self.checkpoint = read_checkpoint(path, weights_only=not trusted) if path else None
+        self.summary = read_summary(folder) if folder else {}
+        stored = from_mapping(document or self.stored.get("config", {}), command, folder / CONFIG if folder else path)
+        stored = _still_applying(stored, command, given)
+        self._distrusted = None  # with the model given, stored options may name no code
+        if command != "fit" and stored and last(given, "model"):
+            stored = self._distrusted = _without_code(stored, given)
+        if command != "fit" and self.checkpoint:
+            _say_which_weights(self.checkpoint, path, folder)
+        self.options, self.data_given = stored + given, last(given, "data") is not None
+        initial = path_in(self.options, "init_from")
+        require(
+            not (initial and self.checkpoint and command == "fit") or last(stored, "init_from"),
+            "--init_from starts a new run, so it cannot go with --resume or --ckpt_path. Drop one.",
+        )
+        self.initial = _initial_weights(initial) if initial and not self.checkpoint else None
 
     @property
     def stored(self) -> dict[str, Any]:
@@ -79,58 +92,26 @@ class Origin:
             return {"random_states": []} | self.checkpoint
         return {key: value for key, value in self.checkpoint.items() if key not in ("loops", "callbacks")}
 
-    def configure(self, command: str, options: Options) -> Config:
+    def configure(self, options: Options | None = None) -> Config:
         with self.naming_imports():
-            return Config(command, options, self.distrusted)
+            return Config(self.command, options or self.options, self._distrusted)
 
     def naming_imports(self) -> AbstractContextManager[None]:
         """Meanwhile, code that stored options may have named is announced before it runs."""
-        named_by_file = self.distrusted is None and (self.folder or self.stored.get("config"))
+        named_by_file = self._distrusted is None and (self.folder or self.stored.get("config"))
         return announcing(self.folder or self.path) if named_by_file else nullcontext()
 
 
-def find_origin(command: str, options: Options) -> tuple[Origin, Options]:
-    """The origin, and the options with its stored ones before them."""
-    resume, given = single(options, "resume"), single(options, "ckpt_path")
-    require(not (resume and given), "Give --resume or --ckpt_path, not both.")
-    folder = Path(resume).expanduser() if resume else None
-    path = Path(given).expanduser() if given else None
-    document, seen = {}, folder and revision(folder)
-    if folder is not None:
-        require(folder.exists(), f"{folder} does not exist. Give --resume the folder that fit named.")
-        require(not folder.is_file(), f"{folder} is not a run folder. Give a checkpoint with --ckpt_path.")
-        require((folder / CONFIG).is_file(), f"{folder} is not a run folder. Give one like lightning_logs/version_0.")
-        document = read_yaml(folder / CONFIG, as_typed=True)
-        path = folder / LAST_CHECKPOINT if command == "fit" else kept_checkpoint(folder, document)
-        if command == "fit" and not path.exists():
-            notice(f"{folder} has no checkpoint yet, so training starts from the beginning.")
-            path = None
-    trusted = str(last(options, "weights_only")).lower() == "false"
-    checkpoint = read_checkpoint(path, weights_only=not trusted) if path else None
-    own = (checkpoint or {}).get("harness", {})
-    stored = from_mapping(document or own.get("config", {}), command, folder / CONFIG if folder else path)
-    stored = _still_applying(stored, command, options)
-    distrusted = None
-    if command != "fit" and stored and last(options, "model"):
-        stored = distrusted = _without_code(stored, options)
-    if command != "fit" and path:
-        _say_which_weights(checkpoint or {}, path, folder)
-    options = stored + options
-    initial = single(options, "init_from")
-    require(
-        not (initial and checkpoint and command == "fit") or last(stored, "init_from"),
-        "--init_from starts a new run, so it cannot go with --resume or --ckpt_path. Drop one.",
-    )
-    return Origin(
-        folder,
-        path,
-        checkpoint,
-        initial=_initial_weights(Path(initial).expanduser()) if initial and not checkpoint else None,
-        data_given=last(options[len(stored) :], "data") is not None,
-        distrusted=distrusted,
-        summary=read_summary(folder) if folder else {},
-        revision=seen,
-    ), options
+def _read_folder(folder: Path, command: str) -> tuple[dict[str, Any], Path | None]:
+    """Its config, and the checkpoint that this command takes from it."""
+    require(folder.exists(), f"{folder} does not exist. Give --resume the folder that fit named.")
+    require(not folder.is_file(), f"{folder} is not a run folder. Give a checkpoint with --ckpt_path.")
+    require((folder / CONFIG).is_file(), f"{folder} is not a run folder. Give one like lightning_logs/version_0.")
+    document = read_yaml(folder / CONFIG, as_typed=True)
+    if command == "fit" and not (folder / LAST_CHECKPOINT).exists():
+        notice(f"{folder} has no checkpoint yet, so training starts from the beginning.")
+        return document, None
+    return document, folder / LAST_CHECKPOINT if command == "fit" else kept_checkpoint(folder, document)
 
 
 def _initial_weights(path: Path) -> WeightFile:
@@ -139,14 +120,14 @@ def _initial_weights(path: Path) -> WeightFile:
 
 def _still_applying(stored: Options, command: str, given: Options) -> Options:
     if command != "fit":
-        kept = ("trainer.default_root_dir",)
+        kept, data, before = ("trainer.default_root_dir",), last(given, "data"), last(stored, "data")
         stored = [(key, value) for key, value in stored if not key.startswith("trainer.") or key in kept]
         stored = without(stored, _TRAINING_ONLY)
-        if last(given, "data") not in (None, "synthetic"):
+        if data not in (None, "synthetic"):
             stored = without(stored, ["data.samples"])
-        if last(given, "data") and _data_class(last(given, "data")) != _data_class(last(stored, "data")):
+        if data and _data_class(data) != _data_class(before):
             stored = [(key, value) for key, value in stored if not key.startswith("data.")]
-        if (data := last(given, "data")) and Path(str(data)).name != Path(str(last(stored, "data"))).name:
+        if data and Path(str(data)).name != Path(str(before)).name:
             stored = without(stored, ["data.image_folder"])  # another table's 1.jpg may be another picture
     if (precision := single(given, "precision")) and find_mode(precision).name != last(stored, "precision"):
         stored = without(stored, ["loss_scale"])
@@ -169,7 +150,7 @@ def _without_code(stored: Options, given: Options) -> Options:
     return without(stored, unused)
 
 
-def _say_which_weights(checkpoint: dict[str, Any], path: Path, folder: Path | None) -> None:
+def _say_which_weights(checkpoint: dict[str, Any], path: Path | None, folder: Path | None) -> None:
     if folder and path != folder / LAST_CHECKPOINT and (best := checkpoint.get("harness", {}).get("best")):
         notice(
             f"Using the best weights, from step {best['step']:,} ({best['monitor']} {best['value']:.4g}). "

@@ -23,7 +23,7 @@ from harness.report.metrics import stage_of
 from harness.run.assembly import build_data, build_module, check_splits
 from harness.run.fitting import Fitting
 from harness.run.folder import Output, locked, revision
-from harness.run.resume import check_changes, check_weights_fit, find_origin, has_work_left
+from harness.run.resume import Origin, check_changes, check_weights_fit, has_work_left
 from harness.run.summary import explained, hyperparameters, run_label, summarise
 from harness.run.trainer_setup import build_trainer, data_request, requeue_signal, taking_over
 from harness.step.observers import mark_passive
@@ -59,8 +59,8 @@ class Run:
     def _prepare(self) -> None:
         options, observers, callbacks = self._request
         with naming_flags(), notices.collected() as self._early_notices:
-            self.origin, options = find_origin(self.command, options)
-            self.config = self.origin.configure(self.command, options)
+            self.origin = Origin(self.command, options)
+            self.config = self.origin.configure()
             try:
                 with self.origin.naming_imports():
                     self._assemble(observers, callbacks)

@@ -8,7 +8,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from harness.config.options import Options, last, single
+from harness.config.options import Options, path_in, single
 from harness.errors import InputError, require
 from harness.files import made_folder, write_json
 from harness.notices import notice
@@ -22,9 +22,8 @@ _LOCK = ".lock"
 
 def out_folder(command: str, options: Options) -> Path | None:
     """What --out names. It may hold this command's earlier results, and no other's."""
-    if not (out := single(options, "out")):
+    if not (folder := path_in(options, "out")):
         return None
-    folder = Path(out).expanduser()
     require(not folder.is_file(), f"--out must be a folder, but {folder} is a file.")
     there = read_results(folder, flatten=False)[0]["command"] if (folder / RESULTS).exists() else command
     require(there == command, f"{folder} holds the results of {there}. Choose another --out.")
@@ -32,7 +31,7 @@ def out_folder(command: str, options: Options) -> Path | None:
 
 
 def _logs(options: Options) -> Path:
-    return Path(last(options, "trainer.default_root_dir") or ".").expanduser() / LOGS
+    return (path_in(options, "trainer.default_root_dir") or Path()) / LOGS
 
 
 def results_folder(command: str, options: Options) -> AbstractContextManager[Path]:
