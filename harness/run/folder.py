@@ -1,7 +1,6 @@
 """The run folder: making, locking and following one, and what the first process writes to it when."""
 
 import errno
-import itertools
 import json
 import os
 import re
@@ -9,8 +8,7 @@ import shlex
 import shutil
 import subprocess
 import uuid
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -66,18 +64,26 @@ def pasteable(path: Path) -> str:
     return subprocess.list2cmdline([str(path)]) if os.name == "nt" else shlex.quote(str(path))
 
 
-def claim_folder(root: Path, document: dict[str, Any], fill: Callable[[Path], object] = lambda folder: None) -> Path:
-    """Makes the next `version_N`. It appears with its config and what `fill` adds, and no two runs get the same one."""
+def claim_folder(root: Path, document: dict[str, Any], start: Path | None = None, job: str | None = None) -> Path:
+    """Makes the next `version_N`. It appears with its files in it, and no two runs get the same one.
+
+    `start` is the checkpoint that the run continues. It is copied, in case the run is killed before it saves.
+    """
     logs = root / LOGS
     draft = logs / f".starting-{uuid.uuid4().hex}"
     try:
         draft.mkdir(parents=True)
         write_text(draft / CONFIG, dump_yaml(document))
-        fill(draft)
+        if start:
+            with start.open("rb") as source, replacing(draft / LAST_CHECKPOINT) as copy:
+                shutil.copyfileobj(source, copy)
+        if job:
+            write_text(draft / JOB, job)
         numbers = [path.name.removeprefix("version_") for path in logs.glob("version_*")]
-        for number in itertools.count(max(map(int, filter(str.isdigit, numbers)), default=-1) + 1):
+        number = max(map(int, filter(str.isdigit, numbers)), default=-1)
+        while True:
             try:
-                return draft.rename(logs / f"version_{number}")
+                return draft.rename(logs / f"version_{(number := number + 1)}")
             except OSError as error:
                 if error.errno not in (errno.EEXIST, errno.ENOTEMPTY):
                     raise
@@ -87,43 +93,15 @@ def claim_folder(root: Path, document: dict[str, Any], fill: Callable[[Path], ob
         ) from None
     finally:
         shutil.rmtree(draft, ignore_errors=True)
-    raise AssertionError("unreachable")
 
 
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    lock = FileLock(folder / ".lock")
+def locked(folder: Path) -> AbstractContextManager[object]:
     try:
-        lock.acquire(timeout=_LOCK_WAIT_S)
+        return FileLock(folder / ".lock").acquire(timeout=_LOCK_WAIT_S)
     except Timeout:
         raise InputError(f"Another process is using {folder}. Stop it first.") from None
     except OSError as error:
         raise InputError(f"Cannot write to {folder}: {error.strerror}.") from None
-    try:
-        yield
-    finally:
-        lock.release()
-
-
-@contextmanager
-def followed(folder: Path) -> Iterator[Callable[[], Path | None]]:
-    """Gives a function that says where the folder is now, or None if it is gone."""
-    if os.name != "posix":  # Windows does not rename a folder that holds an open file
-        yield lambda: folder
-        return
-    handle = os.open(folder, os.O_RDONLY)
-
-    def locate() -> Path | None:
-        for candidate in (folder, Path(os.path.realpath(f"/proc/self/fd/{handle}"))):
-            with suppress(OSError):
-                if os.path.samestat(candidate.stat(), os.fstat(handle)):
-                    return candidate
-        return None
-
-    try:
-        yield locate
-    finally:
-        os.close(handle)
 
 
 def earlier_run(root: Path, mark: str) -> Path | None:
@@ -150,16 +128,7 @@ class Output:
         self._made_logs = not (root / LOGS).exists()
 
     def begin_new(self, start: Path | None, job: str | None) -> None:
-        """`start` is the checkpoint that it continues. It is copied, in case the run is killed before it saves."""
-
-        def fill(folder: Path) -> None:
-            if start:
-                with start.open("rb") as source, replacing(folder / LAST_CHECKPOINT) as copy:
-                    shutil.copyfileobj(source, copy)
-            if job:
-                write_text(folder / JOB, job)
-
-        self._hold(claim_folder(self.root, self.document, fill))
+        self._hold(claim_folder(self.root, self.document, start, job))
         self._claimed = self._config_written = True
 
     def begin_in(self, folder: Path) -> None:
@@ -176,17 +145,25 @@ class Output:
         self._follow(folder)
 
     def _follow(self, folder: Path) -> None:
-        self._path, self._locate = folder, self._held.enter_context(followed(folder))
+        self._path = folder
+        if os.name == "posix":  # Windows does not rename a folder that holds an open file
+            self._handle = os.open(folder, os.O_RDONLY)
+            self._held.callback(os.close, self._handle)
+
+    def _is_at(self, path: Path) -> bool:
+        with suppress(OSError):
+            return os.path.samestat(path.stat(), os.fstat(self._handle))
+        return False
 
     def locate(self) -> Path:
         """Where to write now."""
-        found = self._locate()
-        if found is None:
-            with suppress(HarnessError, OSError):  # the write that follows says what is wrong
-                self._replace_lost_folder()
-        elif found != self._path:
-            notice(f"The run folder has moved to {found}. The run goes on there.")
-            self._path = found
+        if os.name == "posix" and not self._is_at(self._path):
+            if self._is_at(moved := Path(os.path.realpath(f"/proc/self/fd/{self._handle}"))):
+                notice(f"The run folder has moved to {moved}. The run goes on there.")
+                self._path = moved
+            else:
+                with suppress(HarnessError, OSError):  # the write that follows says what is wrong
+                    self._replace_lost_folder()
         return self._path
 
     def _replace_lost_folder(self) -> None:
