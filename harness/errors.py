@@ -6,9 +6,11 @@ import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import TypeVar
 
 from harness.user_code import owner_of
 
+T = TypeVar("T")
 _ON_COMMAND_LINE = ContextVar("on_command_line", default=False)
 
 
@@ -75,9 +77,11 @@ def unknown(what: str, given: object, valid: Iterable[str]) -> InputError:
     return InputError(f"Unknown {what} '{given}'. Choose from: {choices}.")
 
 
-def require(condition: object, message: str) -> None:
-    if not condition:
+def require(wanted: T | None, message: str) -> T:
+    """`wanted`, unless it is false or empty."""
+    if not wanted:
         raise InputError(message)
+    return wanted
 
 
 def users_frames(error: BaseException) -> list[traceback.FrameSummary]:

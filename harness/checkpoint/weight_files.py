@@ -61,14 +61,14 @@ def read_weights(path: Path) -> WeightFile:
             f"--init_from cannot read {path}: it is damaged, or holds more than data. Give a saved state_dict."
         ) from None
     parts = [*map(content.get, _USUAL_KEYS), content, *content.values()] if isinstance(content, dict) else []
-    tensors = next(filter(None, map(_tensors, parts)), None)
-    require(tensors, f"--init_from finds no weights in {path}. Give a saved state_dict, not a pickled module.")
+    problem = f"--init_from finds no weights in {path}. Give a saved state_dict, not a pickled module."
+    tensors = require(next(filter(None, map(_tensors, parts)), None), problem)
     if path.suffix.lower() == ".safetensors":
-        return WeightFile(path, tensors or {}, _exported_data(path))
+        return WeightFile(path, tensors, _exported_data(path))
     stored, source = own if isinstance(own := content.get("harness"), dict) else {}, ""
     with suppress(LookupError, TypeError):
         source = str(stored["config"]["data"]["class_path"])
-    return WeightFile(path, tensors or {}, stored.get("data"), content.get("ImageData"), source)
+    return WeightFile(path, tensors, stored.get("data"), content.get("ImageData"), source)
 
 
 def _exported_data(path: Path) -> dict[str, Any] | None:

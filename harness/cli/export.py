@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from harness.cli.terminal import print_table, print_verdict
-from harness.config.options import Options, from_arguments, last, number, several, single, without
+from harness.config.options import Options, from_arguments, last, number, path_in, several, single, without
 from harness.errors import InputError, require, unknown
 from harness.export.formats import FORMATS, Notes, find_format, quietly
 from harness.export.saving import export, notes_path
@@ -64,10 +64,10 @@ def _destination(options: Options) -> Path:
         raise InputError(f"The file's ending chooses its format, as in --out model.{form}.")
     for flag in ("half", "fp16", "int8", "quantize", "dtype"):
         require(not last(options, flag), f"Unknown option '{flag}'. Use --precision 16-true or --precision int8.")
-    require(given := single(options, "out"), "Name the file to write, as in --out model.onnx or --out model.pt2.")
+    path = require(path_in(options, "out"), "Name the file to write, as in --out model.onnx or --out model.pt2.")
     run = last(options, "resume") or last(options, "ckpt_path")
     require(run, "Name the run to export, with --resume or --ckpt_path.")
-    return Path(str(given)).expanduser()
+    return path
 
 
 def _precisions(options: Options, path: Path) -> list[str]:

@@ -70,8 +70,7 @@ def _from_file(path: Path, options: Options, out: Path | None) -> int:
 def _open(path: Path, use_gpu: bool) -> tuple[Loaded, dict[str, Any]]:
     require(path.is_file(), f"There is no file {path}. Give --exported one that `harness export` wrote.")
     load = find_format(path, "--exported").load
-    require(load, f"{path.name} holds weights alone. Export as .onnx or .pt2, or use --resume.")
-    assert load is not None
+    load = require(load, f"{path.name} holds weights alone. Export as .onnx or .pt2, or use --resume.")
     try:
         with quietly():
             model = load(path, use_gpu)

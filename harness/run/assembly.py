@@ -127,8 +127,8 @@ def _count_classes(data: LightningDataModule | None) -> int:
         data.prepare_data()
         data.setup("fit")
     count = getattr(data, "num_classes", None)
-    require(count, f"{type(data).__name__} has no num_classes attribute. Add one, or pass --model.num_classes.")
-    return int(count or 0)
+    problem = f"{type(data).__name__} has no num_classes attribute. Add one, or pass --model.num_classes."
+    return int(require(count, problem))
 
 
 def _check_fit(network: nn.Module, name: str, image_shape: list[int], classes: int) -> None:

@@ -81,8 +81,7 @@ class Deployment:
                     break
             return list(torch.cat(batches)[:_CALIBRATION].split(_BATCH))
         split = self._images.split("train") or self._read([]).split("train")  # --data may name a validation set alone
-        require(split, "fp16 and int8 are calibrated on training images. Give the run's own as --data.")
-        assert split is not None
+        split = require(split, "fp16 and int8 are calibrated on training images. Give the run's own as --data.")
         chosen = torch.randperm(len(split), generator=torch.Generator().manual_seed(0))[:_CALIBRATION]
         return [images for images, _ in split.batches(split.rows[chosen], _BATCH)]
 
@@ -90,11 +89,8 @@ class Deployment:
         """Batches of inputs and labels, and any `Split.units`. It fails at once if there are none."""
         advice = "A verdict needs a validation set with labels. Without one, export one precision at a time."
         if self._images.describe():
-            split = next(
-                (self._images.split(name) for name in ("val", "test") if self._images.has_labelled(name)), None
-            )
-            require(split, advice)
-            assert split is not None
+            name = require(next(filter(self._images.has_labelled, ("val", "test")), None), advice)
+            split = require(self._images.split(name), advice)
             return split.batches(split.rows, _BATCH), split.units
         owner = self._data or self._module
         require(is_overridden("val_dataloader", owner), advice)
