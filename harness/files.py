@@ -5,7 +5,6 @@ import errno
 import io
 import itertools
 import json
-import math
 import os
 import re
 import time
@@ -107,16 +106,8 @@ def write_text(path: Path, text: str, encoding: str = "utf-8") -> None:
 
 
 def write_json(path: Path, document: dict[str, Any]) -> None:
-    write_text(path, json.dumps(_finite(document), indent=2) + "\n")
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity; they become null."""
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    finite = json.loads(json.dumps(document), parse_constant=lambda _: None)  # JSON has no NaN or infinity
+    write_text(path, json.dumps(finite, indent=2) + "\n")
 
 
 def write_csv(path: Path, rows: Iterable[Sequence[object]]) -> None:

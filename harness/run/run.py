@@ -76,10 +76,8 @@ class Run:
         arguments = config.instantiate_arguments()
         self._given = given = arguments["trainer"]
         given["callbacks"] = [*as_list(given["callbacks"]), *callbacks]
-        self.logger, self.stop = (
-            RunLogger(lambda: cadence.logged_step(self.trainer)),
-            StopRequest(requeue_signal(given)),
-        )
+        self.logger = RunLogger(lambda: cadence.logged_step(self.trainer))
+        self.stop = StopRequest(requeue_signal(given))
         self.files = CheckpointFiles(self._complete, origin.to_load(fitting))
         self.initial = InitialWeights(origin.initial) if origin.initial else None
         self.fitting = Fitting(config.settings, origin, self.files, self.logger, self.stop) if fitting else None
@@ -181,7 +179,7 @@ class Run:
             self.evaluate(self.command, origin.path)
         then()
         if self.folder:
-            save_class_results(self._locate(), trainer, self.logger.experiment if self.logger.writes_events else None)
+            save_class_results(self._locate(), trainer, self.logger.writer)
         trainer.strategy.barrier()  # the other ranks end with the first
 
     def evaluate(self, stage: str, checkpoint: Path | None = None) -> None:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.utilities import rank_zero_only
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
@@ -29,7 +30,7 @@ class RunLogger(TensorBoardLogger):
         self._users_hyperparameters: dict[str, Any] = {}
         self._folder: Path | None = None
         self._events: EventFile | None = None
-        self._writer: Any = None
+        self.writer: Any = None
         self._drawing = True
 
     def open(self, folder: Path, events: EventFile | None) -> None:
@@ -37,7 +38,7 @@ class RunLogger(TensorBoardLogger):
         if events:
             from harness.internals.summary_writer import WriterInto  # slow to import
 
-            self._writer = WriterInto(events)
+            self.writer = WriterInto(events)
 
     @property
     def log_dir(self) -> str:
@@ -49,11 +50,8 @@ class RunLogger(TensorBoardLogger):
 
     @property
     def experiment(self) -> Any:
-        return self._writer or _Discard()
-
-    @property
-    def writes_events(self) -> bool:
-        return self._writer is not None
+        """On ranks and in runs that write no events, it discards what a module sends to it."""
+        return self.writer or DummyLogger().experiment
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
@@ -94,10 +92,10 @@ class RunLogger(TensorBoardLogger):
                 for summary in _hparams_tab(users | hyperparameters, self.latest):
                     self._events.add_summary(summary, 0)
             try:
-                self._writer.close()
+                self.writer.close()
             finally:
                 self._events.finish(keep=bool(hyperparameters))
-                self._events = self._writer = None
+                self._events = self.writer = None
 
 
 def _flattened(metrics: Mapping[str, Any], prefix: str = "") -> dict[str, float]:
@@ -105,13 +103,6 @@ def _flattened(metrics: Mapping[str, Any], prefix: str = "") -> dict[str, float]
     for tag, value in metrics.items():
         values |= _flattened(value, f"{prefix}{tag}/") if isinstance(value, dict) else {f"{prefix}{tag}": float(value)}
     return values
-
-
-class _Discard:
-    """Takes what a module sends to `self.logger.experiment` on ranks and in runs that write no events."""
-
-    def __getattr__(self, name: str) -> Any:
-        return lambda *args, **kwargs: None
 
 
 def _hparams_tab(hyperparameters: dict[str, Any], latest: dict[str, float]) -> tuple[Summary, ...]:

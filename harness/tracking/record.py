@@ -4,7 +4,7 @@ import platform
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.metadata import PackageNotFoundError, version
+from importlib.metadata import distributions
 from typing import Any, cast
 
 import torch
@@ -70,7 +70,8 @@ def machine(trainer: Trainer) -> dict[str, Any]:
     device = trainer.strategy.root_device
     on_gpu = device.type == "cuda"
     versions: dict[str, Any] = {"harness": harness.__version__, "python": platform.python_version()}
-    versions |= {name: _version(name) for name in ("torch", "lightning", "triton")}
+    for name in ("torch", "lightning", "triton"):
+        versions[name] = next((each.version for each in distributions(name=name)), None)
     return {
         "device": torch.cuda.get_device_name(device) if on_gpu else device.type,
         "devices": trainer.world_size,
@@ -78,10 +79,3 @@ def machine(trainer: Trainer) -> dict[str, Any]:
         "versions": versions
         | ({"cuda": torch.version.cuda, "cudnn": torch.backends.cudnn.version()} if on_gpu else {}),
     }
-
-
-def _version(package: str) -> str | None:
-    try:
-        return version(package)
-    except PackageNotFoundError:
-        return None
