@@ -7,11 +7,9 @@ from harness.diagnosis.examination import PICTURE, Examination
 from harness.diagnosis.presentation import TABLE, summary_text
 from harness.errors import naming_flags
 from harness.report.results import RESULTS
-from harness.tracking.quiet import quieten
 
 
 def main(command: str, arguments: Sequence[str]) -> int:
-    quieten()
     options = from_arguments(arguments, command)
     examination = Examination(options)
     with naming_flags():

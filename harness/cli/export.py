@@ -14,7 +14,6 @@ from harness.files import staged, write_json
 from harness.precision.modes import MODES
 from harness.report.results import RESULTS_FORMAT
 from harness.run.deployment import Deployment
-from harness.tracking.quiet import quieten
 
 _SPELLINGS = {
     "32": ("32-true", "fp32", "float32"),
@@ -25,7 +24,6 @@ _SPELLINGS = {
 
 
 def main(command: str, arguments: Sequence[str]) -> int:
-    quieten()
     options = from_arguments(arguments, command)
     path = _destination(options)
     precisions, load = _precisions(options, path), find_format(path).load

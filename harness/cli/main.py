@@ -19,6 +19,7 @@ from harness.files import DISK_FULL, WriteError, cache_folder
 from harness.internals.patching import collection_paused
 from harness.precision.modes import MODES
 from harness.progress import ForgivingStderr
+from harness.tracking.quiet import quieten
 
 # Each command's module, imported only when it runs, and its job.
 COMMANDS = {
@@ -76,6 +77,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 module = import_module(f"harness.cli.{COMMANDS[command][0]}")
                 if arguments is None:  # a caller's objects must stay collectable
                     gc.freeze()
+            quieten()
             return module.main(command, rest)
     except HarnessError as error:
         # All ranks stop together on these. Any status but 0 would have the launcher kill the rank that writes.

@@ -18,7 +18,6 @@ from harness.files import check_format, made_folder
 from harness.progress import progress_bar
 from harness.report.results import read_json
 from harness.run.folder import LOGS
-from harness.tracking.quiet import quieten
 
 _COLUMNS = ("image_column", "image_folder")
 _WITH_EXPORTED = ("exported", "data", "out", "batch_size", "trainer.accelerator", "trainer.enable_progress_bar")
@@ -26,7 +25,6 @@ _WITH_EXPORTED_DATA = (*_COLUMNS, "label_column", "batch_size", "num_workers", "
 
 
 def main(command: str, arguments: Sequence[str]) -> int:
-    quieten()
     options = from_arguments(arguments, command)
     out, exported = path_in(options, "out"), path_in(options, "exported")
     for key in ("model", "resume", "ckpt_path"):

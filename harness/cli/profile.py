@@ -12,14 +12,12 @@ from harness.profiling.page import description, tables, write_profile
 from harness.report.render.page import PAGE
 from harness.report.results import RESULTS, RESULTS_FORMAT
 from harness.study.store import out_folder, results_folder
-from harness.tracking.quiet import quieten
 
 TRACE = "trace.json"
 _SHOWN = 8
 
 
 def main(command: str, arguments: Sequence[str]) -> int:
-    quieten()
     options = from_arguments(arguments, command)
     out_folder(command, options)
     steps = number("steps", last(options, "steps"), int, 1)

@@ -16,7 +16,6 @@ from harness.run.folder import BEST_CHECKPOINT, LAST_CHECKPOINT, earlier_run, pa
 from harness.run.resume import Origin
 from harness.run.run import Run
 from harness.tracking.class_results import PER_CLASS
-from harness.tracking.quiet import quieten
 
 Row = tuple[str, str]
 _SHARES = [f"{stage}/{name}" for stage in ("train", "val", "test") for name in ("acc", "balanced_acc", "top5")]
@@ -24,7 +23,6 @@ _MOST_RESULTS = 10
 
 
 def main(command: str, arguments: Sequence[str]) -> int:
-    quieten()
     return run_command(command, from_arguments(arguments, command), arguments)
 
 
@@ -109,10 +107,8 @@ def _weights(summary: dict[str, Any], folder: Path) -> str:
 def _costs(summary: dict[str, Any]) -> Iterator[Row]:
     if timing := summary["timing"]:
         parts = [f"{timing['step_ms']:.2f} ms a step"]
-        parts += [f"{timing['samples_per_s']:,.0f} samples a second"] if "samples_per_s" in timing else []
-        parts += (
-            [f"waiting for data {timing['data_wait_share']:.0%} of the time"] if "data_wait_share" in timing else []
-        )
+        forms = {"samples_per_s": "{:,.0f} samples a second", "data_wait_share": "waiting for data {:.0%} of the time"}
+        parts += [form.format(timing[key]) for key, form in forms.items() if key in timing]
         yield "Speed", ", ".join(parts)
     if summary["environment"]["emulated"]:
         yield "", "Half precision is emulated on a CPU, so timings say nothing about a GPU."
@@ -124,13 +120,9 @@ def _costs(summary: dict[str, Any]) -> Iterator[Row]:
 
 def _metric(tag: str, value: float | None) -> str:
     """A stored summary has null for what was not finite."""
-    return (
-        f"{tag} nan"
-        if value is None
-        else f"{tag} {value:.2%}"
-        if tag in _SHARES and value <= 1
-        else f"{tag} {value:.4g}"
-    )
+    if value is None:
+        return f"{tag} nan"
+    return f"{tag} {value:.2%}" if tag in _SHARES and value <= 1 else f"{tag} {value:.4g}"
 
 
 def _memory(metrics: dict[str, float], resident_mib: float | None) -> str | None:

@@ -63,7 +63,7 @@ def test_what_the_short_help_and_the_suggestions_name_is_in_the_full_help(capsys
     with pytest.raises(SystemExit):
         main(["fit", "--help-all"])
     flags = set(re.findall(r"--[\w.]*\w", capsys.readouterr().out))
-    assert {f"--{name.split()[0]}" for _, options in HELP["fit"][0] for name in options} <= flags
+    assert {f"--{name.split()[0]}" for options in HELP["fit"][0].values() for name in options} <= flags
     assert {ours.split()[0] for ours in OPTION_FOR.values()} <= flags
 
 
