@@ -39,12 +39,6 @@ class NamedClass:
         return self.kind(**arguments) if self.instance is None else self.instance
 
 
-@dataclass(frozen=True)
-class NamedCallable:
-    name: str
-    function: Callable[..., Any]
-
-
 def find_model(name: Any) -> NamedClass:
     """`name` may also be a class, an instance (which is copied), or a function that returns one."""
     if not isinstance(name, str):
@@ -59,11 +53,11 @@ def find_model(name: Any) -> NamedClass:
         raise
 
 
-def find_callable(name: str) -> NamedCallable:
-    """A function, class or other callable, as file.py:name or package.module.name."""
+def find_callable(name: str) -> tuple[str, Callable[..., Any]]:
+    """From file.py:name or package.module.name, a name that holds in any folder, and the function or class."""
     name, found = _find(name, callable, "name")
     require(callable(found), f"{name} cannot be called. Name a function.")
-    return NamedCallable(name, found)
+    return name, found
 
 
 def find_data(name: Any) -> NamedClass:

@@ -110,7 +110,7 @@ class Config:
     def _with_absolute_names(self, options: Options) -> Options:
         """So that the saved config means the same from any folder."""
         if transform := single(options, "data.transform") if self.data_choice and self.data_choice.built_in else None:
-            options = [*options, ("data.transform", find_callable(transform).name)]
+            options = [*options, ("data.transform", find_callable(transform)[0])]
         if weights := path_in(options, "init_from"):
             options = [*options, ("init_from", weights.resolve())]
         return options

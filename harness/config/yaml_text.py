@@ -55,6 +55,15 @@ class _Loader(yaml.SafeLoader):
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
 
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        value = super().construct_object(node, deep)
+        respelt = isinstance(value, int | float) and node.value.lower() != str(value).lower()
+        if not (respelt or isinstance(value, date)):
+            return value
+        typed = Typed(node.value)
+        typed.value = value
+        return typed
+
 
 # YAML 1.1 reads 010 as 8 and 1:30 as 90. As text, they are parsed by the option's own type.
 _Loader.add_constructor(
@@ -64,18 +73,6 @@ _Loader.add_constructor(
 # It also reads 1e-3 as text, which no type would correct in a group of settings.
 _EXPONENT = ("tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789")
 _Loader.add_implicit_resolver(*_EXPONENT)
-
-
-class _TypedLoader(_Loader):
-    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
-        value = super().construct_object(node, deep)
-        if not isinstance(value, date) and (
-            not isinstance(value, int | float) or node.value.lower() == str(value).lower()
-        ):
-            return value
-        typed = Typed(node.value)
-        typed.value = value
-        return typed
 
 
 def untyped(value: Any) -> Any:
@@ -98,7 +95,7 @@ def dump_yaml(document: dict[str, Any]) -> str:
 
 def parse_yaml(content: str | bytes, origin: object, as_typed: bool = False) -> dict[str, Any]:
     try:
-        loader = (_TypedLoader if as_typed else _Loader)(content)
+        loader = _Loader(content)
         loader.origin = origin
         check_bounds(node := loader.get_single_node(), origin)
         config = node and loader.construct_document(node)
@@ -115,7 +112,7 @@ def parse_yaml(content: str | bytes, origin: object, as_typed: bool = False) -> 
     except ValueError as error:
         raise InputError(f"{origin} holds a malformed number or date: {error}.") from None
     require(config is None or isinstance(config, dict), f"{origin} must hold 'key: value' lines.")
-    return config or {}
+    return (config if as_typed else untyped(config)) or {}
 
 
 def parse_value(text: str, origin: object) -> Any:

@@ -54,7 +54,7 @@ def _networks_needs(network: Network, needs: DataRequest) -> DataRequest:
 
 
 def _load_transform(name: str) -> Any:
-    found = find_callable(name).function
+    _, found = find_callable(name)
     return found() if isinstance(found, type) else found
 
 
