@@ -24,6 +24,7 @@ LOGS = "lightning_logs"
 CONFIG = "config.yaml"
 SUMMARY = "summary.json"
 JOB = ".slurm-job"
+LOCK = ".lock"
 LAST_CHECKPOINT = Path("checkpoints", "last.ckpt")
 BEST_CHECKPOINT = Path("checkpoints", "best.ckpt")
 # The other processes of a killed run hold its lock for up to five more seconds.
@@ -95,9 +96,9 @@ def claim_folder(root: Path, document: dict[str, Any], start: Path | None = None
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def locked(folder: Path) -> AbstractContextManager[object]:
+def locked(folder: Path, wait: bool = True) -> AbstractContextManager[object]:
     try:
-        return FileLock(folder / ".lock").acquire(timeout=_LOCK_WAIT_S)
+        return FileLock(folder / LOCK).acquire(timeout=_LOCK_WAIT_S if wait else 0)
     except Timeout:
         raise InputError(f"Another process is using {folder}. Stop it first.") from None
     except OSError as error:

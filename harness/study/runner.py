@@ -71,10 +71,8 @@ def _measure(
     with made_folder(place):
         try:
             result = isolated("measure", (_with_same_metric(plan, study, cell), cell, place), show)
-            inputs, seen = (
-                result.pop("inputs", {}),
-                result.setdefault("data", {}).setdefault("fingerprint", fingerprint),
-            )
+            inputs = result.pop("inputs", {})
+            seen = result.setdefault("data", {}).setdefault("fingerprint", fingerprint)
             edited = changed_input(study["inputs"], inputs) or ("the data" if seen != fingerprint else None)
             require(not edited, f"During the study, {edited} changed. Undo that to continue {folder}, or start anew.")
         except HarnessError:

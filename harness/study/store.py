@@ -1,23 +1,19 @@
 """A study's folder: its results so far, and whether a new command may continue them."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
-
-from filelock import FileLock
 
 from harness.config.options import Options, path_in, single
 from harness.errors import InputError, require
 from harness.files import made_folder, write_json
 from harness.notices import notice
 from harness.report.results import RESULTS, RESULTS_FORMAT, Study, read_results
-from harness.run.folder import LOGS, locked
+from harness.run.folder import LOCK, LOGS, locked
 from harness.study.identity import changed_input
 from harness.study.plan import Plan, cell_key
-
-_LOCK = ".lock"
 
 
 def out_folder(command: str, options: Options) -> Path | None:
@@ -44,28 +40,24 @@ def results_folder(command: str, options: Options) -> AbstractContextManager[Pat
 def study_folder(plan: Plan, options: Options, checked: dict[str, Any]) -> Iterator[Path]:
     """Locked: --out; or the latest folder in which this same study was cut short; or else a new one."""
     earlier = [] if single(options, "out") else _logs(options).glob(f"{plan.command}_[0-9]*")
-    for folder in sorted(earlier, key=lambda path: (len(path.name), path.name), reverse=True):
-        with ExitStack() as held:
-            if _was_cut_short(folder, plan, checked):
-                try:
-                    held.enter_context(FileLock(folder / _LOCK, timeout=0))
-                except OSError:  # it is still running
-                    continue
-                yield folder
-                return
-    with results_folder(plan.command, options) as folder, locked(folder):
+    with ExitStack() as held:
+        for folder in sorted(earlier, key=lambda path: (len(path.name), path.name), reverse=True):
+            with suppress(InputError):  # it is another study, or still running
+                if _was_cut_short(folder, plan, checked):
+                    held.enter_context(locked(folder, wait=False))
+                    break
+        else:
+            folder = held.enter_context(results_folder(plan.command, options))
+            held.enter_context(locked(folder))
         try:
             yield folder
         finally:
             if not (folder / RESULTS).exists():
-                (folder / _LOCK).unlink(missing_ok=True)
+                (folder / LOCK).unlink(missing_ok=True)
 
 
 def _was_cut_short(folder: Path, plan: Plan, checked: dict[str, Any]) -> bool:
-    try:
-        old = _continuable(folder, plan, checked)
-    except InputError:
-        return False
+    old = _continuable(folder, plan, checked)
     planned = {cell_key(cell.record) for cell in plan.cells}
     if not old or any(cell_key(result["cell"]) not in planned for result in old["cells"]):
         return False
