@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import AbstractContextManager, nullcontext
+from copy import deepcopy
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
@@ -63,6 +64,13 @@ class Config:
     @property
     def batch_size(self) -> int | None:
         return next(filter(None, map(self._parsed.get, SHORT_FLAGS["batch_size"])), None)
+
+    def document_with(self, batch_size: int) -> dict[str, Any]:
+        """The same, but for the option that `batch_size` reads."""
+        group, name = next(filter(self._parsed.get, SHORT_FLAGS["batch_size"])).split(".")
+        document = deepcopy(self.document)
+        document[group]["init_args"][name] = batch_size
+        return document
 
     def instantiate_arguments(self) -> dict[str, dict[str, Any]]:
         """The arguments of the trainer, model and data, with any objects that they describe built."""

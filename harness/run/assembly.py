@@ -152,7 +152,8 @@ def _check_fit(network: nn.Module, name: str, image_shape: list[int], classes: i
     )
 
 
-def check_splits(config: Config, data: LightningDataModule | None, trainer: Trainer) -> None:
+def check_splits(config: Config, data: LightningDataModule | None, trainer: Trainer, continued: bool) -> None:
+    """A run that is `continued` keeps its whole batch on any number of devices."""
     info = data_info(data)
     if not (counts := info.describe().get("samples")):
         return
@@ -161,7 +162,7 @@ def check_splits(config: Config, data: LightningDataModule | None, trainer: Trai
     if config.command in TRAINING:
         require("train" in counts, f"{source} has no training images.")
         require(
-            max(2, batch_size) * trainer.world_size <= counts["train"],
+            continued or max(2, batch_size) * trainer.world_size <= counts["train"],
             f"The batch size {batch_size} on {trainer.world_size} device(s) is larger than the {counts['train']} "
             "training images. Lower --batch_size.",
         )

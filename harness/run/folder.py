@@ -121,16 +121,21 @@ class Output:
 
     Args:
         held: Keeps the lock until it is closed.
+
+    Attributes:
+        once_saved: The config from when last.ckpt is next saved, so that the two always agree.
     """
 
     def __init__(self, document: dict[str, Any], root: Path, held: ExitStack) -> None:
         self.document, self.root, self._held = document, root, held
-        self._resumed = self._claimed = self._saved = self._config_written = False
+        self._resumed = self._claimed = self._saved = False
+        self.once_saved = document
+        self._written: dict[str, Any] | None = None
         self._made_logs = not (root / LOGS).exists()
 
     def begin_new(self, start: Path | None, job: str | None) -> None:
         self._hold(claim_folder(self.root, self.document, start, job))
-        self._claimed = self._config_written = True
+        self._claimed, self._written = True, self.document
 
     def begin_in(self, folder: Path) -> None:
         self._hold(folder)
@@ -188,14 +193,15 @@ class Output:
     def on_saved(self, path: Path) -> None:
         if path.parent == self._path / LAST_CHECKPOINT.parent:
             self._saved = True
+            self.document = self.once_saved if path.name == LAST_CHECKPOINT.name else self.document
             with suppress(HarnessError):  # `close` tries again
                 self._write_config()
 
     def _write_config(self) -> None:
-        if not self._config_written:
+        if self._written != self.document:
             (self._path / SUMMARY).unlink(missing_ok=True)  # it would be stale if this run were killed
             write_text(self._path / CONFIG, dump_yaml(self.document))
-            self._config_written = True
+            self._written = self.document
 
     def leaves_no_trace(self, error: BaseException | None, trained: bool) -> bool:
         if self._saved or error is None:

@@ -11,7 +11,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from harness.checkpoint.migrations import average_decay
 from harness.checkpoint.storage import read_checkpoint
 from harness.checkpoint.weight_files import WeightFile, read_weights
-from harness.config.arguments import Settings
+from harness.config.arguments import SHORT_FLAGS, Settings
 from harness.config.imports import announcing
 from harness.config.options import Options, from_mapping, last, path_in, single, without
 from harness.config.parser import Config
@@ -61,6 +61,8 @@ class Origin:
         self.summary = read_summary(folder) if folder else {}
         stored = from_mapping(document or self.stored.get("config", {}), command, folder / CONFIG if folder else path)
         stored = _still_applying(stored, command, given)
+        if self.stored.get("redealt_batch_size"):
+            stored, given = self._with_first_batch_size(stored, given)
         self._distrusted = None  # with the model given, stored options may name no code
         if command != "fit" and stored and last(given, "model"):
             stored = self._distrusted = _without_code(stored, given)
@@ -73,6 +75,14 @@ class Origin:
             "--init_from starts a new run, so it cannot go with --resume or --ckpt_path. Drop one.",
         )
         self.initial = _initial_weights(initial) if initial and not self.checkpoint else None
+
+    def _with_first_batch_size(self, stored: Options, given: Options) -> tuple[Options, Options]:
+        """config.yaml has what each device now takes. The code gets what it always did: it may use that elsewhere."""
+        keys = ("batch_size", *SHORT_FLAGS["batch_size"])
+        first = dict(from_mapping(self.stored["config"], self.command, self.path))
+        stored = [(key, first.get(key, value) if key in keys else value) for key, value in stored]
+        repeated = [(key, str(self.stored["redealt_batch_size"])) for key in keys if self.command == "fit"]
+        return stored, [(key, value) for key, value in given if (key, str(value)) not in repeated]
 
     @property
     def stored(self) -> dict[str, Any]:

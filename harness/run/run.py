@@ -85,7 +85,7 @@ class Run:
         self.trainer = build_trainer(config, given, list(map(mark_passive, own)), self.files, self.logger)
         self.precision = self.trainer.precision_plugin
         self.data = build_data(config, arguments, origin, data_request(config, self.trainer))
-        check_splits(config, self.data, self.trainer)
+        check_splits(config, self.data, self.trainer, continued=bool(fitting and origin.stored))
         self.module = build_module(config, arguments["model"], self.data, origin)
         check_weights_fit(origin, self.module, config.model_choice.name)
         if self.fitting and (position := self.fitting.position):
@@ -101,6 +101,11 @@ class Run:
         }
         if self.fitting:
             checkpoint["harness"] |= {"best": self.fitting.best, "stopped_early": stopped_early(self.trainer)}
+        # On another number of devices, each takes another share of the batch than the option asked for.
+        share, asked = self.trainer.redealing.batch_size, checkpoint.get("layout", {}).get("given")
+        if self._output and share and share != asked == self.config.batch_size:
+            checkpoint["harness"]["redealt_batch_size"] = share
+            self._output.once_saved = self.config.document_with(share)
 
     def execute(
         self, folder: Path | None = None, write: bool = True, then: Callable[[], None] | None = None
@@ -121,7 +126,7 @@ class Run:
                 with self.stop.as_errors(), taking_over(self.trainer, self.stop.signals):
                     self._run_command(then or (lambda: None))
             except BaseException as raised:
-                error = explained(raised, self.config)
+                error = explained(raised, self.config, self.trainer.redealing.batch_size)
             self.stop.deferred = True  # what is left is writing
             self.files.retry(patiently=True)
             if self.files.failures and not isinstance(error, Diverged):

@@ -52,14 +52,15 @@ def hyperparameters(config: Config, summary: dict[str, Any]) -> dict[str, Any]:
     )
 
 
-def explained(error: BaseException, config: Config) -> BaseException:
-    """Any other error comes back as it is, to keep its traceback."""
+def explained(error: BaseException, config: Config, batch_size: int | None = None) -> BaseException:
+    """Any other error comes back as it is, to keep its traceback. `batch_size` is a device's, if it has changed."""
     if isinstance(error, SIGTERMException):
         return Interrupted(15)
     if _is_complaint(error):
         return InputError(" ".join(str(error).split()))
     if is_out_of_memory(error):
-        size, advice = config.batch_size, getattr(error, "__notes__", ["The model or its data did not fit the host."])
+        size = batch_size or config.batch_size
+        advice = getattr(error, "__notes__", ["The model or its data did not fit the host."])
         return OutOfMemory(
             f"Out of memory in {config.mode.name}{f' at batch size {size}' if size else ''}. {advice[-1]}"
         )

@@ -6,6 +6,7 @@ from pathlib import Path
 import lightning as L
 import pytest
 import torch
+import yaml
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
@@ -89,7 +90,13 @@ def on_two(rank):
         assert noted(2, Notes(8, workers), 12, (f"one{workers}", 8)).batches == torch.load(f"one{workers}.pt")[8:]
     with pytest.raises(InputError, match=r"batches of 9 samples do not divide among 2 devices.*: 1, 3, 9\.$"):
         noted(2, Notes(9), 12, ("odd", 1))
-    assert cli(f"fit --resume {RUN} --trainer.devices 2") == 0
+    again = "--trainer.callbacks.step 8 --checkpoint_seconds 0"
+    assert cli(f"fit --resume {RUN} --trainer.devices 2 {again}") == (0 if rank else 143)
+    torch.distributed.barrier()
+    if not rank:
+        shutil.copytree(RUN, "twice")
+    assert cli(f"fit --resume {RUN}") == 0
+    assert cli("fit --resume large --trainer.devices 2 --trainer.max_steps 2") == 0
     module = Classifier(TwoHeads(), num_classes=3)
     quiet_trainer(harness.Trainer, devices=2, max_steps=3).fit(module, DataLoader([(torch.ones(4), 1)] * 12, 2))
 
@@ -100,6 +107,8 @@ def test_a_run_stopped_on_four_devices_goes_on_with_two_and_with_one():
     noted(1, Notes(9), 1, save="odd")
     assert on_ranks(on_four, 4) == [0] * 4 and summary()["status"] == "interrupted" and summary()["steps"] < 7
     shutil.copytree(RUN, "copy")
+    run(f"{LINE} --batch_size 64 --trainer.max_steps 1").folder.rename("large")  # twice that would exceed the data
+    Path("signalled").unlink()
     assert on_ranks(on_two, 2) == [0] * 2
     unbroken = torch.load("four.pt")
     assert noted(1, Notes(2), 12, ("four", 3)).batches == unbroken[3:]
@@ -108,8 +117,13 @@ def test_a_run_stopped_on_four_devices_goes_on_with_two_and_with_one():
     torch.save(released, "releasedstep=6.ckpt")
     assert noted(1, Notes(2), 12, ("released", 6)).batches == unbroken[6:]
     assert cli("fit --resume copy --trainer.devices 1 --trainer.strategy auto") == 0
+    on_one = "--trainer.devices 1 --trainer.strategy auto"
+    forked = run(f"fit --config twice/config.yaml --ckpt_path twice/checkpoints/last.ckpt {on_one}").folder
+    assert cli(f"fit --resume twice {on_one} --batch_size 4") == 0
     expected = run(f"{LINE} --batch_size 16")
-    for folder, size in ((RUN, 8), (Path("copy"), 16)):
+    for folder, size in ((RUN, 8), (Path("copy"), 16), (Path("twice"), 16), (forked, 16)):
+        config = yaml.safe_load((folder / "config.yaml").read_text())
+        assert (config["data"]["init_args"]["batch_size"], config["trainer"]["devices"]) == (size, 16 // size)
         assert relative_error(flat(weights(folder)), flat(weights(expected.folder))) < 1e-5
         assert (summary(folder)["steps"], summary(folder)["batch_size"]) == (14, size)
     alone = run(f"validate --resume {RUN}").summary
