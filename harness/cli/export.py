@@ -10,9 +10,9 @@ from harness.export.formats import FORMATS, Notes, find_format, quietly
 from harness.export.saving import export, notes_path
 from harness.export.trial import try_files
 from harness.export.verdict import document, judge, table, write_verdict
-from harness.files import staged, write_json
+from harness.files import staged
 from harness.precision.modes import MODES
-from harness.report.results import RESULTS_FORMAT
+from harness.report.results import write_results
 from harness.run.deployment import Deployment
 
 _SPELLINGS = {
@@ -43,8 +43,7 @@ def main(command: str, arguments: Sequence[str]) -> int:
                 files = {draft / file.name: load(draft / file.name, use_gpu) for file in paths}
                 trial = try_files(files, validation, subject.notes.get("task"), tolerance, units)
             write_verdict(draft / page.name, trial, f"{path.stem}, from step {step:,}")
-            results = {"format": RESULTS_FORMAT, "command": command, **origin, **document(trial)}
-            write_json(draft / page.with_suffix(".json").name, results)
+            write_results(draft / page.with_suffix(".json").name, command, origin | document(trial))
     print(f"Exported    {checkpoint}, from step {step:,}")
     _describe(notes)
     if trial:

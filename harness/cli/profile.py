@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from harness.cli.terminal import print_table, print_wrapped
 from harness.config.options import from_arguments, last, number, without
-from harness.files import staged, write_json
+from harness.files import staged
 from harness.profiling.measure import measure
 from harness.profiling.page import description, tables, write_profile
 from harness.report.render.page import PAGE
-from harness.report.results import RESULTS, RESULTS_FORMAT
+from harness.report.results import RESULTS, write_results
 from harness.study.store import out_folder, results_folder
 
 TRACE = "trace.json"
@@ -25,7 +25,7 @@ def main(command: str, arguments: Sequence[str]) -> int:
     warnings.filterwarnings("ignore", "Be aware that when using `ckpt_path`")  # of the callbacks that are set aside
     profile, trace = measure(without(options, ["steps", "out"]), steps)
     with results_folder(command, options) as folder, staged(folder) as draft:
-        write_json(draft / RESULTS, {"format": RESULTS_FORMAT, "command": command, **profile})
+        write_results(draft / RESULTS, command, profile)
         (draft / TRACE).write_bytes(trace)
         write_profile(draft / PAGE, profile)
     print_wrapped(description(profile))

@@ -8,10 +8,10 @@ from pathlib import Path
 from harness.cli.terminal import print_studies, print_table, print_wrapped
 from harness.config.options import from_arguments
 from harness.errors import HarnessError, require
-from harness.files import staged, write_json
+from harness.files import staged
 from harness.report.render.page import PAGE, write_report
 from harness.report.render.side_by_side import runs_table, settings_table
-from harness.report.results import RESULTS, RESULTS_FORMAT, read_results
+from harness.report.results import RESULTS, read_saved, write_results
 from harness.run.saved import gather
 from harness.study.runner import run_study
 
@@ -40,15 +40,13 @@ def _report(command: str, arguments: Sequence[str]) -> int:
     given = parser.parse_args(arguments)
     studies, runs = gather(given.results)
     require(not given.out.is_file(), f"--out must be a folder, but {given.out} is a file.")
-    there = read_results(given.out, flatten=False)[0] if (given.out / RESULTS).exists() else {"command": command}
+    there = read_saved(given.out) if (given.out / RESULTS).exists() else {"command": command}
     own = there["command"] == command
     problem = f"{given.out} holds the results of {there['command']}. Choose another --out."
     require(own or ([there] == studies and not runs), problem)
     with staged(given.out) as draft:
         if own:
-            write_json(
-                draft / RESULTS, {"format": RESULTS_FORMAT, "command": command, "studies": studies, "runs": runs}
-            )
+            write_results(draft / RESULTS, command, {"studies": studies, "runs": runs})
         write_report(draft, studies, runs)
     print_studies(studies)
     if runs:

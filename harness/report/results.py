@@ -1,4 +1,4 @@
-"""Reading results.json, and checking that it has the shape that its readers rely on."""
+"""results.json and summary.json, checked as they are read for the shape that their readers rely on."""
 
 import json
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.errors import InputError, require
-from harness.files import check_format
+from harness.files import check_format, write_json
 
 
 @dataclass(frozen=True)
@@ -28,16 +28,18 @@ _COMMANDS = {"bench", "compare"}
 _CELL = {"model": str, "batch_size": Maybe(int), "kind": str, "label": str, "precision": str, "seed": int}
 _SWITCHES = dict.fromkeys(("cuda_graph", "compile", "cudnn_benchmark"), bool)
 _READINGS = {"temperature_c": Maybe(float), "clock_mhz": Maybe(float), "throttling": Maybe([str])}
+_NUMBERS = {"*": Maybe(float)}
+_DATA = {"samples?": {"*": int}, "fingerprint?": Maybe(str)}
 _RESULT = {
     "cell": _CELL | {"varied?": {"*": str}},
     "status": {"finished", "diverged", "out_of_memory", "unsupported", "crashed"},
     "message": Maybe(str),
-    "figures?": {"*": Maybe(float)},
+    "figures?": _NUMBERS,
     "metric?": str,
     "curve?": CURVE,
     "validation?": {"*": CURVE},
     "timeline?": [{"seconds": float, "step_ms": float} | _READINGS],
-    "data?": {"samples?": {"*": int}, "fingerprint?": Maybe(str)},
+    "data?": _DATA,
     "environment?": _SWITCHES | {"tf32": {"convolutions": bool, "matmul": bool}},
     "batch_size?": Maybe(int),
     "notices?": [str],
@@ -58,6 +60,21 @@ _STUDY = {
     "cells": [_RESULT],
     "verdicts?": [{"about": str, "headline": str}],
 }
+SUMMARY_SHAPE = {
+    "command": str,
+    "status": str,
+    "error?": Maybe(str),
+    "steps?": int,
+    "skipped_steps?": int,
+    "train_seconds?": Maybe(float),
+    "timed_from_step?": int,
+    "metrics?": _NUMBERS,
+    "timing?": _NUMBERS,
+    "data?": _DATA,
+    "environment?": {"device?": str},
+}
+_RUN = {"name": str, "folder": str, "settings": {"*": str}, "summary": SUMMARY_SHAPE, "curves": {"*": CURVE}}
+_SAVED = {"command": str, "studies?": [{"command": str}], "runs?": [_RUN]}
 
 
 def mismatch(value: Any, shape: Any, place: str) -> str | None:
@@ -101,29 +118,35 @@ def read_json(file: Path) -> Any:
         raise InputError(f"{file} is damaged or is not JSON ({error}).") from None
 
 
-def read_document(file: Path, newest_format: int) -> dict[str, Any]:
+def read_document(file: Path, newest_format: int, shape: Any = object) -> dict[str, Any]:
     document = read_json(file)
     require(isinstance(document, dict) and "format" in document, f"{file} was not written by this program. {_ADVICE}")
     check_format(file, document["format"], newest_format)
+    _check_shape(file, document, shape)
     return document
 
 
-def check_shape(file: Path, value: Any, shape: Any) -> None:
+def _check_shape(file: Path, value: Any, shape: Any) -> None:
     fault = mismatch(value, shape, "")
     require(not fault, f"{file} is incomplete or was edited: {fault}. Use the file as it was saved.")
 
 
-def read_results(path: Path, flatten: bool = True) -> list[Study]:
+def write_results(file: Path, command: str, content: dict[str, Any]) -> None:
+    write_json(file, {"format": RESULTS_FORMAT, "command": command, **content})
+
+
+def read_saved(path: Path) -> dict[str, Any]:
+    """What any command wrote, from the file or its folder."""
+    return read_document(path / RESULTS if path.is_dir() else path, RESULTS_FORMAT, _SAVED)
+
+
+def read_results(path: Path) -> list[Study]:
     """The studies in a file or its folder: one, or several if `report` merged them."""
-    file = path / RESULTS if path.is_dir() else path
-    document = read_document(file, RESULTS_FORMAT)
-    check_shape(file, document, {"command": str, "studies?": [{"command": str}]})
-    if not flatten:
-        return [document]
+    file, document = path / RESULTS if path.is_dir() else path, read_saved(path)
     studies = document.get("studies", [document])
     for study in studies:
         require(study["command"] in _COMMANDS, f"{file} does not hold results of bench or compare.")
-        check_shape(file, study, _STUDY)
+        _check_shape(file, study, _STUDY)
         figure = "metric" if study["command"] == "compare" else "step_ms"
         for number, result in enumerate(study["cells"], 1):
             fault = None if result["cell"]["label"] in study["precisions"] else "its label is not among the precisions"

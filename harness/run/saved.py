@@ -8,38 +8,14 @@ from typing import Any
 from harness.config.options import CONFIG_FORMAT, read_yaml
 from harness.errors import require
 from harness.files import check_format
+from harness.report import results
 from harness.report.metrics import is_own
-from harness.report.results import (
-    CURVE,
-    RESULTS,
-    Maybe,
-    RunRecord,
-    Study,
-    check_shape,
-    read_document,
-    read_json,
-    read_results,
-)
+from harness.report.results import RESULTS, RunRecord, Study, read_results
 from harness.run.folder import CONFIG, SUMMARY, events_folder
 
 _DEEPEST = 5
 _SUMMARY_FORMAT = 1
 _CURVE_POINTS = 300
-_NUMBERS = {"*": Maybe(float)}
-_OUTCOME = {
-    "command": str,
-    "status": str,
-    "error?": Maybe(str),
-    "steps?": int,
-    "skipped_steps?": int,
-    "train_seconds?": Maybe(float),
-    "timed_from_step?": int,
-    "metrics?": _NUMBERS,
-    "timing?": _NUMBERS,
-    "data?": {"samples?": {"*": int}, "fingerprint?": Maybe(str)},
-    "environment?": {"device?": str},
-}
-RUN_RECORD = {"name": str, "folder": str, "settings": {"*": str}, "summary": _OUTCOME, "curves": {"*": CURVE}}
 
 
 def gather(paths: Sequence[Path]) -> tuple[list[Study], list[RunRecord]]:
@@ -63,9 +39,7 @@ def _read(path: Path) -> tuple[list[Study], list[RunRecord]]:
         studied = [each for each in found if not is_run(each) and _command(each) in ("bench", "compare")]
         require(runs or studied, f"{path} holds nothing that fit, bench or compare wrote. Give a folder that does.")
         return [study for each in studied for study in read_results(each)], runs
-    studies, document = read_results(path), read_results(path, flatten=False)[0]
-    check_shape(path, document, {"runs?": [RUN_RECORD]})
-    return studies, document.get("runs", [])
+    return read_results(path), results.read_saved(path).get("runs", [])
 
 
 def _saved_under(folder: Path, depth: int) -> Iterator[Path]:
@@ -79,7 +53,7 @@ def _saved_under(folder: Path, depth: int) -> Iterator[Path]:
 
 def _command(folder: Path) -> str | None:
     """None for another program's file of that name."""
-    document = read_json(folder / RESULTS)
+    document = results.read_json(folder / RESULTS)
     return document.get("command") if isinstance(document, dict) else None
 
 
@@ -94,8 +68,7 @@ def read_run(folder: Path) -> RunRecord:
     check_format(folder / CONFIG, config.pop("format", CONFIG_FORMAT), CONFIG_FORMAT)
     summary: dict[str, Any] = {"command": "fit", "status": "unfinished"}
     if (folder / SUMMARY).exists():
-        summary = read_document(folder / SUMMARY, _SUMMARY_FORMAT)
-        check_shape(folder / SUMMARY, summary, _OUTCOME)
+        summary = results.read_document(folder / SUMMARY, _SUMMARY_FORMAT, results.SUMMARY_SHAPE)
     name = config.pop("name", None)
     return {
         "name": str(summary.get("name") or name or folder.resolve().name),

@@ -10,7 +10,7 @@ from harness.config.options import Options, path_in, single
 from harness.errors import InputError, require
 from harness.files import made_folder, write_json
 from harness.notices import notice
-from harness.report.results import RESULTS, RESULTS_FORMAT, Study, read_results
+from harness.report.results import RESULTS, RESULTS_FORMAT, Study, read_results, read_saved
 from harness.run.folder import LOCK, LOGS, locked
 from harness.study.identity import changed_input
 from harness.study.plan import Plan, cell_key
@@ -21,7 +21,7 @@ def out_folder(command: str, options: Options) -> Path | None:
     if not (folder := path_in(options, "out")):
         return None
     require(not folder.is_file(), f"--out must be a folder, but {folder} is a file.")
-    there = read_results(folder, flatten=False)[0]["command"] if (folder / RESULTS).exists() else command
+    there = read_saved(folder)["command"] if (folder / RESULTS).exists() else command
     require(there == command, f"{folder} holds the results of {there}. Choose another --out.")
     return folder
 
