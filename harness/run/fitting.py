@@ -16,7 +16,6 @@ from harness.cluster.signals import StopRequest
 from harness.config.arguments import Settings
 from harness.data.interface import data_info
 from harness.errors import Diverged, require
-from harness.features.averaging import MovingAverage
 from harness.features.last_step import LastStep, same_values
 from harness.features.monitoring import MisspeltTags, Monitor
 from harness.internals.loops import Position, stopped_early
@@ -26,6 +25,7 @@ from harness.run.folder import BEST_CHECKPOINT, LAST_CHECKPOINT
 from harness.run.resume import Origin
 from harness.run.saving import Saver
 from harness.tracking.logger import RunLogger
+from harness.trainer import Trainer as OwnTrainer
 
 
 class Fitting(Callback):
@@ -76,14 +76,14 @@ class Fitting(Callback):
     def _save_best(self, trainer: Trainer) -> None:
         trainer.save_checkpoint(self._best_path(), weights_only=False)
 
-    def train(self, trainer: Trainer, module: LightningModule, data: LightningDataModule | None) -> None:
+    def train(self, trainer: OwnTrainer, module: LightningModule, data: LightningDataModule | None) -> None:
         trainer.fit(module, datamodule=data, ckpt_path=self.origin.path)
         # Its swaps and its loading would put other weights in place of those to be evaluated.
-        trainer.callbacks = [each for each in trainer.callbacks if not isinstance(each, WeightAveraging)]  # type: ignore[attr-defined]
+        trainer.callbacks = [each for each in trainer.callbacks if not isinstance(each, WeightAveraging)]
         if self.last_step.trained:
             self.stopped_early = stopped_early(trainer)
             weights, self.last_step.weights = self.last_step.weights, None
-            replaced = weights.changed(module) if weights and not averages(trainer) else {}
+            replaced = weights.changed(module) if weights and trainer.ema is None else {}
             if any(gather(bool(replaced), trainer.world_size)):
                 self._keep_replaced(trainer, replaced)
         elif self.origin.checkpoint:
@@ -130,10 +130,6 @@ class Fitting(Callback):
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.sanity_checking:  # which sees only the first batches
             self._finite_tags |= {tag for tag, value in trainer.callback_metrics.items() if math.isfinite(value)}
-
-
-def averages(trainer: Trainer) -> bool:
-    return any(isinstance(each, MovingAverage) for each in trainer.callbacks)  # type: ignore[attr-defined]
 
 
 def _load(module: LightningModule, checkpoint: dict[str, Any]) -> None:
