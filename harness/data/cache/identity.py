@@ -10,20 +10,19 @@ from pathlib import Path
 
 import numpy as np
 
-from harness.errors import HarnessError
-from harness.files import replacing
+from harness.data.cache.memos import load_memo, save_memo
 from harness.progress import waiting_bar
 
 _CHUNK = 256
 _READERS = 8
 _SMALL = 2**20
-_CHECK = np.uint64(0x9E3779B97F4A7C15)
+_GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 
 
 def identify(paths: Sequence[str], memo: Path) -> np.ndarray:
     """The files' identities. Those in `memo` are not read again while their size and times stay the same."""
     stamps = np.fromiter(map(_stamp, paths), np.uint64, len(paths))
-    known_stamps, known = _recall(memo)
+    known_stamps, known = np.frombuffer(load_memo(memo), np.uint64).reshape(2, -1)
     places = positions(stamps, known_stamps)
     identities = np.zeros(len(paths), np.uint64)
     identities[places >= 0] = known[places[places >= 0]]
@@ -32,9 +31,7 @@ def identify(paths: Sequence[str], memo: Path) -> np.ndarray:
         try:
             _read(paths, missing, identities)
         finally:  # an interrupted pass goes on from here
-            rows = np.stack([stamps, identities, stamps ^ identities ^ _CHECK], axis=1)[identities != 0]
-            with suppress(HarnessError), replacing(memo) as file:
-                file.write(rows.tobytes())
+            save_memo(memo, [np.stack([stamps, identities])[:, identities != 0].tobytes()])
     return identities
 
 
@@ -53,21 +50,10 @@ def positions(wanted: np.ndarray, among: np.ndarray) -> np.ndarray:
 
 def scrambled(values: np.ndarray, salt: np.ndarray | int) -> np.ndarray:
     """Evenly spread 64-bit numbers, unrelated from one salt to the next. It is SplitMix64's output function."""
-    mixed = values + np.atleast_1d(salt).astype(np.uint64) * _CHECK
+    mixed = values + np.atleast_1d(salt).astype(np.uint64) * _GOLDEN_RATIO
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(factor)
     return mixed ^ (mixed >> np.uint64(31))
-
-
-def _recall(memo: Path) -> tuple[np.ndarray, np.ndarray]:
-    try:
-        stamps, identities, checks = np.fromfile(memo, np.uint64).reshape(-1, 3).T
-    except (OSError, ValueError):
-        return np.empty(0, np.uint64), np.empty(0, np.uint64)
-    with suppress(OSError):
-        memo.touch()
-    sound = stamps ^ identities ^ _CHECK == checks
-    return stamps[sound], identities[sound]
 
 
 def _read(paths: Sequence[str], rows: np.ndarray, identities: np.ndarray) -> None:

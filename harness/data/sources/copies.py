@@ -6,10 +6,7 @@ also be much nearer than they are. What is left in doubt goes to `remaking`.
 """
 
 import os
-import zlib
-from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -20,11 +17,10 @@ from scipy.spatial import KDTree
 
 from harness.data.cache.decoding import FileImages
 from harness.data.cache.identity import positions
+from harness.data.cache.memos import load_memo, save_memo
 from harness.data.cache.reading import read_picture
 from harness.data.cache.thumbnails import SIDE, THUMBNAIL, chunks, shrunk
 from harness.data.sources.remaking import CANDIDATES, LEAST_RATIO, Reader, remade_pairs
-from harness.errors import HarnessError
-from harness.files import replacing
 
 FORMAT = 2  # of the cached thumbnails and results. A change to either, or to the search, raises it.
 _COMPONENTS = 16
@@ -47,7 +43,7 @@ def same_pictures(files: FileImages, identities: np.ndarray, rows: np.ndarray, s
     The cache keeps it under `stem`. The `others` may hold thumbnails of these files too.
     """
     distinct, first = np.unique(identities[rows], return_index=True)
-    known = np.frombuffer(_load(stem.with_suffix(".pictures")), np.uint64).reshape(2, -1)
+    known = np.frombuffer(load_memo(stem.with_suffix(".pictures")), np.uint64).reshape(2, -1)
     if not np.array_equal(known[0], distinct):
         thumbnails, order = _thumbnails(
             files, distinct, rows[first], [each.with_suffix(".thumbnails") for each in (stem, *others)]
@@ -61,7 +57,7 @@ def same_pictures(files: FileImages, identities: np.ndarray, rows: np.ndarray, s
 
         pairs = owners[copy_pairs(thumbnails, order, read)]
         known = np.stack([distinct, joined(len(distinct), pairs).astype(np.uint64)])
-        _save(stem.with_suffix(".pictures"), [known.tobytes()])
+        save_memo(stem.with_suffix(".pictures"), [known.tobytes()])
     pictures = len(distinct) + np.arange(len(identities))
     pictures[rows] = known[1][np.searchsorted(distinct, identities[rows])]
     return pictures
@@ -79,34 +75,15 @@ def _thumbnails(
     made = files.thumbnails
     assert made is not None
     for path in paths:
-        made += _load(path)
+        made += load_memo(path)
     missing = rows[~np.isin(identities, np.frombuffer(made, THUMBNAIL)["identity"])]
     for _ in files.survey(np.sort(missing), skip_corrupt=False) if len(missing) else ():
         pass
     records = np.frombuffer(made, THUMBNAIL)
     order = np.unique(records["identity"] ^ records["view"], return_index=True)[1]
     order = order[np.isin(records["identity"][order], identities)]
-    _save(paths[0], (records[some].tobytes() for some in chunks(order)))
+    save_memo(paths[0], (records[some].tobytes() for some in chunks(order)))
     return records, order
-
-
-def _load(path: Path) -> memoryview:
-    """Empty if the file is missing or damaged."""
-    with suppress(OSError):
-        content = memoryview(path.read_bytes())
-        if zlib.crc32(content[:-4]).to_bytes(4) == content[-4:]:
-            path.touch()
-            return content[:-4]
-    return memoryview(b"")
-
-
-def _save(path: Path, parts: Iterable[bytes]) -> None:
-    with suppress(HarnessError), replacing(path) as file:
-        check = 0
-        for part in parts:
-            file.write(part)
-            check = zlib.crc32(part, check)
-        file.write(check.to_bytes(4))
 
 
 def copy_pairs(thumbnails: np.ndarray, places: np.ndarray, read: Reader) -> np.ndarray:
