@@ -155,19 +155,27 @@ def test_a_module_of_ones_own_gets_its_numbers_unrounded(table, precision, devic
     assert done.module.layer.weight.itemsize == 2 and done.summary["skipped_steps"] == 0
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("precision", ["16-mixed", "bf16-master", "16-true"])
-@pytest.mark.parametrize("task", TASKS)
-def test_each_task_is_learnt_predicted_and_exported_in_half_precision(task, precision, table):
+@pytest.mark.parametrize(
+    ("task", "precision", "device"),
+    [
+        ("regression", "16-true", "cpu"),
+        *(
+            pytest.param(task, precision, "cuda", marks=pytest.mark.gpu)
+            for task in TASKS
+            for precision in ("16-mixed", "bf16-master", "16-true")
+        ),
+    ],
+)
+def test_each_task_is_learnt_predicted_and_exported_in_half_precision(task, precision, device, table):
     options = f"{TASKS[task]} --precision {precision} --loss_scale 64 --data.val_fraction 0.5 --trainer.max_epochs 8"
-    assert cli(f"fit {TABLE} {options}", "cuda") == 0
-    assert cli(f"predict --resume {RUN} --out found.csv", "cuda") == 0
+    assert cli(f"fit {TABLE} {options}", device) == 0
+    assert cli(f"predict --resume {RUN} --out found.csv", device) == 0
     labels, scores = labels_and_scores(task, rows := read_csv("found.csv"), table)
     metrics = expected_metrics(task, labels, scores)
     assert {tag: summary()["metrics"][f"val/{tag}"] for tag in metrics} == pytest.approx(metrics, 0.02)
     assert metrics["r2" if task == "regression" else "auroc"] > 0.5
-    assert cli(f"export --resume {RUN} --out model.pt2", "cuda") == 0
-    assert cli("predict --exported model.pt2 --data set/labels.csv --out exported.csv", "cuda") == 0
+    assert cli(f"export --resume {RUN} --out model.pt2", device) == 0
+    assert cli("predict --exported model.pt2 --data set/labels.csv --out exported.csv", device) == 0
     by_image = {row["image"]: row for row in read_csv("exported.csv")}
     exported = labels_and_scores(task, [by_image[row["image"]] for row in rows], table)[1]
     np.testing.assert_allclose(exported, scores, atol=0.05 * np.ptp(scores))
