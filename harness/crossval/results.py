@@ -41,7 +41,7 @@ def conclude(folder: Path, record: dict[str, Any]) -> tuple[Verdict, Table]:
     settings = {key: value for key, value in runs[0]["settings"].items() if key != "data.fold"}
     sections = [
         Section("The folds", [("", table)]),
-        Section("Curves", plots=list(runs_plots(runs))),
+        Section("Curves", plots=runs_plots(runs)),
         Section("How this was measured", text=[_METHOD]),
         Section("Notices", text=notices, folded=True),
         Section("Settings", facts=[settings], folded=True),

@@ -4,13 +4,12 @@ import math
 import shlex
 from typing import Any
 
-import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from harness.errors import either
-from harness.report.render.drawing import STYLE, png
+from harness.report.render.drawing import png, styled
 from harness.report.render.tables import text_table
 
 TABLE = "layers.txt"
@@ -98,27 +97,27 @@ def _share(share: float) -> str:
     return "0" if not share else "<0.1" if share < 0.001 else f"{100 * share:.3g}" if share < 9 else ">900"
 
 
+@styled
 def histograms(findings: dict[str, Any]) -> bytes:
     """A row for each layer, darker where more of its values lie."""
     layers, shift = findings["layers"], round(math.log2(findings["loss_scale"]))
-    with matplotlib.rc_context(STYLE):
-        figure = Figure(figsize=(12, 1.8 + 0.2 * min(len(layers), _NAMED_LAYERS)), layout="constrained")
-        all_axes = figure.subplots(1, 3, sharey=True)
-        for axes, (role, title) in zip(all_axes, ROLES.items(), strict=True):
-            scaled = role != "activation"
-            _draw(axes, [layer.get(role) for layer in layers], shift if scaled else 0)
-            axes.set(title=title + (f" × loss scale 2^{shift}" if scaled else ""), xlabel="Magnitude, as a power of 2")
-        stride = -(-len(layers) // _NAMED_LAYERS)
-        named = [index for index, layer in enumerate(layers) if layer["problems"] or index % stride == 0]
-        all_axes[0].set_yticks(named, [f"{layers[index]['name']} ({layers[index]['type']})" for index in named], size=8)
-        for index, label in zip(named, all_axes[0].get_yticklabels(), strict=True):
-            label.set_color("#c0392b" if layers[index]["problems"] else "black")
-        figure.suptitle(
-            "In fp16, values in the left red band flush to zero and those in the right one overflow. "
-            "Layers named in red need fp32.\nbf16 reaches from 2^-133 to 2^128.",
-            size=10,
-        )
-        return png(figure)
+    figure = Figure(figsize=(12, 1.8 + 0.2 * min(len(layers), _NAMED_LAYERS)), layout="constrained")
+    all_axes = figure.subplots(1, 3, sharey=True)
+    for axes, (role, title) in zip(all_axes, ROLES.items(), strict=True):
+        scaled = role != "activation"
+        _draw(axes, [layer.get(role) for layer in layers], shift if scaled else 0)
+        axes.set(title=title + (f" × loss scale 2^{shift}" if scaled else ""), xlabel="Magnitude, as a power of 2")
+    stride = -(-len(layers) // _NAMED_LAYERS)
+    named = [index for index, layer in enumerate(layers) if layer["problems"] or index % stride == 0]
+    all_axes[0].set_yticks(named, [f"{layers[index]['name']} ({layers[index]['type']})" for index in named], size=8)
+    for index, label in zip(named, all_axes[0].get_yticklabels(), strict=True):
+        label.set_color("#c0392b" if layers[index]["problems"] else "black")
+    figure.suptitle(
+        "In fp16, values in the left red band flush to zero and those in the right one overflow. "
+        "Layers named in red need fp32.\nbf16 reaches from 2^-133 to 2^128.",
+        size=10,
+    )
+    return png(figure)
 
 
 def _draw(axes: Axes, ranges: list[dict[str, Any] | None], shift: int) -> None:

@@ -6,11 +6,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import matplotlib
 from matplotlib.axes import Axes
 
 from harness.export.trial import THROUGHPUT_BATCH, Result, Trial
-from harness.report.render.drawing import STYLE, colour, panel, plot
+from harness.report.render.drawing import colour, panel, plot, styled
 from harness.report.render.page import Section, write_page
 from harness.report.render.tables import Table
 from harness.report.stats.verdict import Verdict
@@ -123,9 +122,9 @@ def document(trial: Trial) -> dict[str, Any]:
     return figures | {"verdict": asdict(judge(trial)), "files": [asdict(each) for each in trial.results]}
 
 
+@styled
 def write_verdict(path: Path, trial: Trial, about: str) -> None:
-    with matplotlib.rc_context(STYLE):
-        pictures = plot(f"The change in {trial.metric} has its 95% interval. The tolerance is dashed.", _panels(trial))
+    pictures = plot(f"The change in {trial.metric} has its 95% interval. The tolerance is dashed.", _panels(trial))
     sections = [
         Section("", [("", table(trial))], [pictures]),
         Section("How this was measured", text=[_METHOD], facts=[{each.precision: each.file for each in trial.results}]),

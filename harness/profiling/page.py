@@ -5,11 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import matplotlib
 from matplotlib.axes import Axes
 
 from harness.profiling.advice import Profile
-from harness.report.render.drawing import STYLE, Plot, colour, panel, plot, series_colour, shortened
+from harness.report.render.drawing import Plot, colour, panel, plot, series_colour, shortened, styled
 from harness.report.render.page import Section, write_page
 from harness.report.render.tables import Table
 from harness.report.stats.verdict import Verdict
@@ -98,6 +97,7 @@ def tables(profile: Profile) -> dict[str, Table]:
     }
 
 
+@styled
 def write_profile(path: Path, profile: Profile) -> None:
     table, time = tables(profile), profile["time"]
     most = max(_PARTS, key=lambda name: time[_PARTS[name]])
@@ -105,16 +105,15 @@ def write_profile(path: Path, profile: Profile) -> None:
         f"A step takes {_figure(time['wall_ms'])} ms, of which {time[_PARTS[most]] / time['wall_ms']:.0%} is "
         f"{most.lower()}. Its memory peaks at {_figure(profile['memory']['peak_mib'])} MiB."
     )
-    with matplotlib.rc_context(STYLE):
-        caption = "What holds a step up, and the layers that take most of the device's work."
-        sections = [
-            Section("Time", plots=[plot(caption, _time_panels(profile), _SHADES | _PASSES)]),
-            Section("", [("", table[name]) for name in ("step", "kinds", "waits")]),
-            *(Section(name, [("", table[name])], folded=True) for name in ("Every layer", "The costliest kernels")),
-            Section("Memory", plots=[_memory_plot(profile)]),
-            Section("", [("", table["peak"])], text=[profile["memory"]["advice"]]),
-            Section("How this was measured", text=[_METHOD]),
-        ]
+    caption = "What holds a step up, and the layers that take most of the device's work."
+    sections = [
+        Section("Time", plots=[plot(caption, _time_panels(profile), _SHADES | _PASSES)]),
+        Section("", [("", table[name]) for name in ("step", "kinds", "waits")]),
+        *(Section(name, [("", table[name])], folded=True) for name in ("Every layer", "The costliest kernels")),
+        Section("Memory", plots=[_memory_plot(profile)]),
+        Section("", [("", table["peak"])], text=[profile["memory"]["advice"]]),
+        Section("How this was measured", text=[_METHOD]),
+    ]
     verdict = Verdict(headline, [change["text"] for change in profile["advice"]])
     write_page(path, "Where does a step go?", [(description(profile), verdict)], sections)
 

@@ -13,13 +13,14 @@ from matplotlib.figure import Figure
 _PALETTE = ["#555555", "#000000", "#0072b2", "#009e73", "#d55e00", "#cc79a7", "#e69f00", "#56b4e9"]
 _PALETTE += [to_hex(matplotlib.colormaps["tab20b"](4 * index % 20 + index // 5)) for index in range(20)]
 DPI = 144
-STYLE: Any = {
+_STYLE: Any = {
     "text.parse_math": False,  # users' names are text, dollar signs included
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.axisbelow": True,
     "axes.titlesize": 11,
 }
+styled = matplotlib.rc_context(_STYLE)  # decorates a function that draws
 
 
 class Plot(NamedTuple):

@@ -100,7 +100,7 @@ def write_report(folder: Path, studies: list[Study], runs: Sequence[RunRecord] =
         Section(
             f"{'Training' if command == 'compare' else 'One step of'} {subject}" + f", by {noun}" * (len(nouns) > 1),
             [(title_of(group), table_of(group)) for group in members],
-            list(plots_of(members)),
+            plots_of(members),
         )
         for (command, subject, _, noun), members in by_subject.items()
     ]
@@ -109,7 +109,7 @@ def write_report(folder: Path, studies: list[Study], runs: Sequence[RunRecord] =
             Section("Runs" * bool(studies), [("", runs_table(runs))]),
             Section("Settings that differ", [("", settings_table(runs))], folded=True),
             Section("Every figure", [("", figures_table(runs))], folded=True),
-            Section("Curves", plots=list(runs_plots(runs))),
+            Section("Curves", plots=runs_plots(runs)),
         ]
     if studies:
         used = {result["cell"]["precision"] for study in studies for result in study["cells"]}

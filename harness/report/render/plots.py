@@ -3,33 +3,33 @@
 from collections.abc import Iterator
 from typing import Any
 
-import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 
 from harness.precision.modes import MODES
 from harness.report.metrics import is_accuracy
-from harness.report.render.drawing import STYLE, Plot, colour, panel, plot, series_colour, shortened
+from harness.report.render.drawing import Plot, colour, panel, plot, series_colour, shortened, styled
 from harness.report.render.tables import BURN_IN_POINTS
 from harness.report.stats.rows import Group, Row
 
 _BANDS = "Each line is the mean over runs, and its band their range."
 
 
-def plots_of(groups: list[Group]) -> Iterator[Plot]:
+@styled
+def plots_of(groups: list[Group]) -> list[Plot]:
     """For groups with one subject, which differ in batch size, settings or machine."""
-    with matplotlib.rc_context(STYLE):
-        comparing = groups[0].study["command"] == "compare"
-        if panels := list(_overview(groups, comparing)):
-            caption = "Means over runs. Error bars show one standard deviation."
-            timed = "Median step time, with a bar up to the 95th percentile, and peak memory."
-            yield plot(caption if comparing else timed, panels, _legend(groups))
-        if curves := [(group, tag) for group in groups for tag in _curve_tags(group)]:
-            validated = " and validation" if any(tag for _, tag in curves) else ""
-            yield plot(f"Training loss{validated}. {_BANDS}", _curves(curves, groups), _legend(groups))
-        for group in groups:
-            if any(len(points) >= BURN_IN_POINTS for points in _series(group, "timeline")):
-                yield plot(f"Burn-in of {group.title}.", _burn_in(group), _legend([group]))
+    comparing, plots = groups[0].study["command"] == "compare", []
+    if panels := list(_overview(groups, comparing)):
+        caption = "Means over runs. Error bars show one standard deviation."
+        timed = "Median step time, with a bar up to the 95th percentile, and peak memory."
+        plots.append(plot(caption if comparing else timed, panels, _legend(groups)))
+    if curves := [(group, tag) for group in groups for tag in _curve_tags(group)]:
+        validated = " and validation" if any(tag for _, tag in curves) else ""
+        plots.append(plot(f"Training loss{validated}. {_BANDS}", _curves(curves, groups), _legend(groups)))
+    for group in groups:
+        if any(len(points) >= BURN_IN_POINTS for points in _series(group, "timeline")):
+            plots.append(plot(f"Burn-in of {group.title}.", _burn_in(group), _legend([group])))
+    return plots
 
 
 def _series(group: Group, key: str) -> list[Any]:

@@ -2,15 +2,14 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from pathlib import PurePath
 from typing import Any
 
-import matplotlib
 import numpy as np
 
 from harness.report.metrics import is_accuracy, is_own, stage_of, usual_metric
-from harness.report.render.drawing import STYLE, Plot, panel, plot, series_colour, shortened
+from harness.report.render.drawing import Plot, panel, plot, series_colour, shortened, styled
 from harness.report.render.tables import Table
 from harness.report.results import RunRecord
 
@@ -117,15 +116,14 @@ def runs_records(runs: list[RunRecord]) -> list[dict[str, Any]]:
     ]
 
 
-def runs_plots(runs: list[RunRecord]) -> Iterator[Plot]:
+@styled
+def runs_plots(runs: list[RunRecord]) -> list[Plot]:
     drawn = {tag for run in runs for tag, curve in run["curves"].items() if len(curve) > 1 or stage_of(tag) == "val"}
     tags = sorted(drawn, key=lambda tag: (not ("loss" in tag or is_accuracy(tag)), not stage_of(tag), tag))
-    with matplotlib.rc_context(STYLE):
-        panels = {tag: panel(shortened(tag, 36)) for tag in tags[:_MOST_CURVES]}
-        for (tag, axes), (at, run) in itertools.product(panels.items(), enumerate(runs)):
-            points = np.array(run["curves"].get(tag, ()), dtype=float).reshape(-1, 2)
-            axes.plot(*points.T, color=series_colour(at), linewidth=1.2, marker="o" if len(points) < 8 else "", ms=4)
-            axes.set_xlabel("Steps")
-        if panels:
-            legend = {name: series_colour(at) for at, name in enumerate(names_of(runs))}
-            yield plot("The runs' logged curves.", panels.values(), legend)
+    panels = {tag: panel(shortened(tag, 36)) for tag in tags[:_MOST_CURVES]}
+    for (tag, axes), (at, run) in itertools.product(panels.items(), enumerate(runs)):
+        points = np.array(run["curves"].get(tag, ()), dtype=float).reshape(-1, 2)
+        axes.plot(*points.T, color=series_colour(at), linewidth=1.2, marker="o" if len(points) < 8 else "", ms=4)
+        axes.set_xlabel("Steps")
+    legend = {name: series_colour(at) for at, name in enumerate(names_of(runs))}
+    return [plot("The runs' logged curves.", panels.values(), legend)] if panels else []
