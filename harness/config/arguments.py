@@ -82,7 +82,7 @@ class Arguments:
     def __init__(self, command: str, options: Options) -> None:
         self._mentioned = {".".join(key.rstrip("+").split(".")[:2]) for key, _ in options}
         self._mentioned |= {target for flag in self._mentioned & SHORT_FLAGS.keys() for target in SHORT_FLAGS[flag]}
-        self._parser = parser = LightningArgumentParser(prog=f"harness {command}", description="", exit_on_error=False)
+        self.parser = parser = LightningArgumentParser(prog=f"harness {command}", description="", exit_on_error=False)
         self._groups: dict[str, bool] = {}  # arguments that may hold many settings, and whether their type says so
         self._owners: dict[str, str] = {}
         short = {name: f"Short for --{targets[0]}." for name, targets in SHORT_FLAGS.items()}
@@ -106,31 +106,28 @@ class Arguments:
         # A default that YAML cannot hold, such as a tensor, is left to Python and out of the saved config.
         opaque = {name for name, each in parameters(kind).items() if not _is_writable(each.default)}
         opaque -= {key.removeprefix(f"{group}.") for key in self._mentioned}
-        added = self._parser.add_class_arguments(
+        added = self.parser.add_class_arguments(
             kind, group, skip={*skip, *namespaces, *opaque}, as_group=False, fail_untyped=False, instantiate=False
         )
         self._groups |= {f"{group}.{name}": False for name in untyped_parameters(kind)}
         for name, parameter in namespaces.items():
             self._groups[key := f"{group}.{name}"] = True
-            self._parser.add_argument(f"--{key}", type=dict[str, Any], required=parameter.default is parameter.empty)
+            self.parser.add_argument(f"--{key}", type=dict[str, Any], required=parameter.default is parameter.empty)
         return {*namespaces, *opaque, *(name.removeprefix(f"{group}.") for name in added)}
 
-    def print_help(self) -> None:
-        self._parser.print_help()
-
     def parse(self, options: Options) -> Namespace:
-        known = list(self._parser.get_defaults().keys())
+        known = list(self.parser.get_defaults().keys())
         for group, typed in self._groups.items():
             options = gathered(options, group, typed)
         given = [(self._resolve(key, known), _as_text(value)) for key, value in options]
         try:
-            return self._parser.parse_args([f"--{key}={value}" for key, value in given])
+            return self.parser.parse_args([f"--{key}={value}" for key, value in given])
         except ArgumentError as error:
             raise _explain(error, dict(given)) from None
 
     def instantiate(self, parsed: Namespace) -> Namespace:
         try:
-            return self._parser.instantiate(parsed)
+            return self.parser.instantiate(parsed)
         except ValueError as error:
             if users_frames(error):
                 raise
@@ -138,7 +135,7 @@ class Arguments:
 
     def dump(self, parsed: Namespace) -> dict[str, Any]:
         with ignoring(rf"(?s).*{UNSAVED}"):
-            return without_unsaved(yaml.safe_load(self._parser.dump(parsed, skip_unset=False, format="yaml")))
+            return without_unsaved(yaml.safe_load(self.parser.dump(parsed, skip_unset=False, format="yaml")))
 
     def _resolve(self, key: str, known: list[str]) -> str:
         if key in SHORT_FLAGS:

@@ -38,32 +38,23 @@ class Config:
             seed_everything(int(seed) % 2**32, workers=True, verbose=False)  # a function builds its model now
         model = _selector(options, "model")
         self.model_choice = find_model("simple_cnn" if model in (None, "") else model)
+        self.wraps_network = not issubclass(self.model_choice.kind, LightningModule)
         with self._guarded():
             self.data_choice = self._choose_data(_selector(options, "data"))
             self._arguments = self._declare_arguments(options)
             if last(options, "help"):
-                self._arguments.print_help()
+                self._arguments.parser.print_help()
                 raise SystemExit(0)
             self._parsed = self._arguments.parse(self._with_absolute_names(without(options, SELECTORS)))
         if str(self._parsed.trainer.devices).isdigit():  # the parser leaves it as text
             self._parsed.trainer.devices = int(self._parsed.trainer.devices)
-        self._seed()
+        self._choices = {"model": self.model_choice, "data": self.data_choice}
+        self.seed = self._seed()
+        self.batch_size: int | None = next(filter(None, map(self._parsed.get, SHORT_FLAGS["batch_size"])), None)
         self.settings = Settings(**{field.name: self._parsed[field.name] for field in fields(Settings)})
         self.trainer_options = {name: self._parsed[name] for name in OPTIONS}
         self.defaults = {name: option.default for name, option in OPTIONS.items()} | asdict(Settings())
         self.document = self._document()
-
-    @property
-    def wraps_network(self) -> bool:
-        return not issubclass(self.model_choice.kind, LightningModule)
-
-    @property
-    def seed(self) -> int:
-        return int(self._parsed.seed_everything)
-
-    @property
-    def batch_size(self) -> int | None:
-        return next(filter(None, map(self._parsed.get, SHORT_FLAGS["batch_size"])), None)
 
     def document_with(self, batch_size: int) -> dict[str, Any]:
         """The same, but for the option that `batch_size` reads."""
@@ -77,13 +68,10 @@ class Config:
         with self._guarded():
             built = self._arguments.instantiate(self._parsed)
         arguments = {group: dict(vars(built[group])) if group in built else {} for group in GROUPS}
-        for group, choice in self._choices().items():
+        for group, choice in self._choices.items():
             if choice and not choice.built_in:
                 arguments[group] = with_attributes(choice.kind, arguments[group])
         return arguments
-
-    def _choices(self) -> dict[str, NamedClass | None]:
-        return {"model": self.model_choice, "data": self.data_choice}
 
     def _guarded(self) -> AbstractContextManager[None]:
         return refusing(self._distrusted, self.model_choice.kind.__module__) if self._distrusted else nullcontext()
@@ -123,20 +111,21 @@ class Config:
             options = [*options, ("init_from", weights.resolve())]
         return options
 
-    def _seed(self) -> None:
+    def _seed(self) -> int:
         seed = self._parsed.seed_everything
         require(0 <= seed < 2**32, f"seed_everything must be from 0 to {2**32 - 1}, not {seed}.")
         if seed is not False:
             self._parsed.seed_everything = seed_everything(None if seed is True else seed, workers=True, verbose=False)
+        return int(self._parsed.seed_everything)
 
     def _document(self) -> dict[str, Any]:
         """The config as it is saved. Given back as `--config`, it asks for the same run."""
         document: dict[str, Any] = {"format": CONFIG_FORMAT} | self._arguments.dump(self._parsed)
         document["trainer"] = {"precision": self.mode.name, **document.pop("trainer")}
-        for group, choice in self._choices().items():
+        for group, choice in self._choices.items():
             arguments = document.pop(group, None) or {}
             document[group] = choice and {"class_path": choice.name, "init_args": arguments}
-        own = [choice.name for choice in self._choices().values() if choice and not choice.built_in]
+        own = [choice.name for choice in self._choices.values() if choice and not choice.built_in]
         if any(name and ".py:" not in str(name) for name in (*own, self._parsed.get("data.transform"))):
             document["import_path"] = self._import_path
         return document

@@ -117,15 +117,10 @@ class ImageData(LightningDataModule, DataInfo):
         require(samples is None or source == "synthetic", "data.samples applies to synthetic data only.")
         self.source, self.needs, self.batch_size, self.drop_last = source, needs or DataRequest(), batch_size, drop_last
         self.augmentation = Augmentation(flip, shift, cutout, random_crop, color_jitter, mixup, cutmix, None, balance)
-        self.splitting, self.skip_corrupt = (
-            SplitOptions(val_fraction, split_seed, folds, fold, keep_copies),
-            skip_corrupt,
-        )
+        self.splitting = SplitOptions(val_fraction, split_seed, folds, fold, keep_copies)
         self.columns = Columns(image_column, image_folder, label_column, group_column, split_column)
-        self._task, self._is_table = (
-            self.needs.task or task,
-            source.lower().endswith(SUFFIXES) and Path(source).is_file(),
-        )
+        self._task, self.skip_corrupt = self.needs.task or task, skip_corrupt
+        self._is_table = source.lower().endswith(SUFFIXES) and Path(source).is_file()
         require(task in (None, self._task), f"The model was trained for {self._task}, so data.task cannot be {task}.")
         require(
             self._is_table or self.needs.classes or (self.columns == Columns() and task in (None, "single_label")),
@@ -213,10 +208,6 @@ class ImageData(LightningDataModule, DataInfo):
         return len(self.dataset.classes)
 
     @property
-    def image_shape(self) -> tuple[int, int, int]:
-        return (self.channels, *next(iter(self.dataset.splits.values())).size)
-
-    @property
     def resident_mib(self) -> float:
         return self.residence.used_bytes / MIB
 
@@ -282,18 +273,18 @@ class ImageData(LightningDataModule, DataInfo):
         return pack_members(self.dataset.identities) if self.dataset.identities else {}
 
     def describe(self) -> dict[str, Any]:
-        dataset = self.dataset
+        dataset, some = self.dataset, next(iter(self.dataset.splits.values()))
         stays = self.residence.holds(dataset, self.trainer.strategy.root_device if self.trainer else None)
         return {
             "task": dataset.task,
             "classes": dataset.classes,
-            "image_shape": list(self.image_shape),
+            "image_shape": [self.channels, *some.size],
             "samples": {name: len(split) for name, split in dataset.splits.items()},
             "val_held_out": dataset.val_held_out,
             "left_out": len(dataset.left_out),
             "skipped_files": dataset.skipped_files,
             "streamed": not stays,
-            "read_from": "device" if stays else next(iter(dataset.splits.values())).images.kept_in,
+            "read_from": "device" if stays else some.images.kept_in,
             "fingerprint": dataset.fingerprint,
             "mean": list(self.normalisation.mean),
             "std": list(self.normalisation.std),

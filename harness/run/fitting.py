@@ -53,12 +53,9 @@ class Fitting(Callback):
         self.stopped_early = bool(origin.stored.get("stopped_early"))
         if self.monitor and origin.folder and origin.checkpoint and (origin.folder / BEST_CHECKPOINT).exists():
             self.monitor.continue_from(files.read(origin.folder / BEST_CHECKPOINT).get("harness", {}).get("best"))
+        self.callbacks = list(filter(None, (self, self.last_step, MisspeltTags(), self.monitor, self.saver)))
         self._scratch: TemporaryDirectory | None = None
         self._finite_tags = {tag for tag, value in origin.stored.get("metrics", {}).items() if math.isfinite(value)}
-
-    @property
-    def callbacks(self) -> list[Callback]:
-        return list(filter(None, (self, self.last_step, MisspeltTags(), self.monitor, self.saver)))
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         trainer.should_stop = not self.work_left

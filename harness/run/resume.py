@@ -44,7 +44,9 @@ class Origin:
 
     Attributes:
         options: The stored ones that still apply, and then the user's.
+        stored: The harness's part of the checkpoint; empty for one of stock Lightning.
         initial: The weights of --init_from.
+        initial_data: A description of the images that those were trained on.
         data_given: The user's own options name the data.
         summary: The folder's, if it has one.
         revision: Of the folder's files, from before they were read.
@@ -58,6 +60,7 @@ class Origin:
         trusted = str(last(given, "weights_only")).lower() == "false"
         self.folder, self.path = folder, path
         self.checkpoint = read_checkpoint(path, weights_only=not trusted) if path else None
+        self.stored: dict[str, Any] = (self.checkpoint or {}).get("harness", {})
         self.summary = read_summary(folder) if folder else {}
         stored = from_mapping(document or self.stored.get("config", {}), command, folder / CONFIG if folder else path)
         stored = _still_applying(stored, command, given)
@@ -75,6 +78,7 @@ class Origin:
             "--init_from starts a new run, so it cannot go with --resume or --ckpt_path. Drop one.",
         )
         self.initial = _initial_weights(initial) if initial and not self.checkpoint else None
+        self.initial_data = self.initial.data if self.initial else None
 
     def _with_first_batch_size(self, stored: Options, given: Options) -> tuple[Options, Options]:
         """config.yaml has what each device now takes. The code gets what it always did: it may use that elsewhere."""
@@ -83,16 +87,6 @@ class Origin:
         stored = [(key, first.get(key, value) if key in keys else value) for key, value in stored]
         repeated = [(key, str(self.stored["redealt_batch_size"])) for key in keys if self.command == "fit"]
         return stored, [(key, value) for key, value in given if (key, str(value)) not in repeated]
-
-    @property
-    def stored(self) -> dict[str, Any]:
-        """The harness's part of the checkpoint; empty for one of stock Lightning."""
-        return (self.checkpoint or {}).get("harness", {})
-
-    @property
-    def initial_data(self) -> dict[str, Any] | None:
-        """A description of the images that the initial weights were trained on."""
-        return self.initial.data if self.initial else None
 
     def to_load(self, training: bool) -> dict[str, Any] | None:
         """What the Trainer is given. A run restores its own position from stock Lightning's checkpoints too."""

@@ -83,7 +83,6 @@ class Run:
         self.fitting = Fitting(config.settings, origin, self.files, self.logger, self.stop) if fitting else None
         own = [*filter(None, [self.initial]), *observers, *(self.fitting.callbacks if self.fitting else ())]
         self.trainer = build_trainer(config, given, list(map(mark_passive, own)), self.files, self.logger)
-        self.precision = self.trainer.precision_plugin
         self.data = build_data(config, arguments, origin, data_request(config, self.trainer))
         check_splits(config, self.data, self.trainer, continued=bool(fitting and origin.stored))
         self.module = build_module(config, arguments["model"], self.data, origin)

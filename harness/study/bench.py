@@ -47,7 +47,7 @@ class Bench(StepTimer):
         self._batches = self._samples = 0
 
     def measure(self, run: Run, folder: Path) -> dict[str, Any]:
-        self.run, self.precision = run, cast(ModePrecision, run.precision)
+        self.run, self.precision = run, cast(ModePrecision, run.trainer.precision_plugin)
         data_info(run.data).drop_short_batches()
         run.execute(write=False)
         figures = self.figures | {"skipped_steps": run.summary["skipped_steps"]}
