@@ -49,9 +49,9 @@ class Interrupted(HarnessError):
 
 
 @contextmanager
-def naming_flags(on: bool = True) -> Iterator[None]:
+def naming_flags() -> Iterator[None]:
     """Meanwhile messages name flags. Otherwise they name Python arguments."""
-    token = _ON_COMMAND_LINE.set(on)
+    token = _ON_COMMAND_LINE.set(True)
     try:
         yield
     finally:

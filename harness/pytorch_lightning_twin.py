@@ -9,10 +9,11 @@ import re
 import sys
 from functools import cache
 from importlib import import_module
+from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import find_spec, spec_from_file_location
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import CodeType
 from typing import Any
 
 __path__: list[str] = []
@@ -60,21 +61,17 @@ class _Renaming(SourceFileLoader):
         return self.source_to_code(re.sub(r"(?m)^(\s*from )harness\b", rf"\1{__name__}", text), self.path)
 
 
-class _Finder:
+class _Finder(MetaPathFinder, Loader):
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         original = "harness" + name.removeprefix(__name__)
         if not name.startswith(f"{__name__}.") or not (source := _source(original)):
             return None
         if source.stem != "__init__" and not _needs_lightning(original):
-            return ModuleSpec(name, self, loader_state=original)  # type: ignore[arg-type]
+            return ModuleSpec(name, self, loader_state=original)
         return spec_from_file_location(name, source, loader=_Renaming(name, str(source)))
 
-    def create_module(self, spec: ModuleSpec) -> None:
-        return None
-
     def exec_module(self, module: Any) -> None:
-        shared: ModuleType = import_module(module.__spec__.loader_state)
-        sys.modules[module.__name__] = shared
+        sys.modules[module.__name__] = import_module(module.__spec__.loader_state)
 
 
 sys.meta_path.insert(0, _Finder())

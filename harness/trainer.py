@@ -38,11 +38,12 @@ from harness.internals.patching import ignoring
 from harness.memory.advice import MemoryAdvice
 from harness.memory.micro_batches import MicroBatches
 from harness.memory.recompute import Recompute
+from harness.report.results import SUMMARY_FORMAT
 from harness.scoped import Scoped
 from harness.step.assembly import StepAssembly
 from harness.step.observers import mark_passive
 from harness.step.strategy import takes_modes
-from harness.tracking.record import SUMMARY_FORMAT, Record, machine
+from harness.tracking.record import Record, machine
 
 Arguments = ParamSpec("Arguments")
 T = TypeVar("T")

@@ -11,7 +11,7 @@ from importlib import import_module
 import harness
 from harness.cli.help import HELP, short_help
 from harness.cluster.launch import is_first_process, requeue
-from harness.cluster.signals import Warned, signals_as_errors
+from harness.cluster.signals import StopRequest, Warned, slurm_warning
 from harness.config.options import shipped_configs
 from harness.config.suggestions import COMMAND_FOR
 from harness.errors import Diverged, HarnessError, InputError, Interrupted, unknown
@@ -66,8 +66,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     with suppress(OSError):
         (compiled := cache_folder() / "compiled").mkdir(parents=True, exist_ok=True)
         os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(compiled))
+    stop = StopRequest(slurm_warning())
     try:
-        with signals_as_errors():
+        with stop.as_errors(), stop.listening():
             if command.lower() in COMMAND_FOR:
                 raise InputError(f"Unknown command '{command}'. Did you mean `harness {COMMAND_FOR[command.lower()]}`?")
             if command not in COMMANDS:

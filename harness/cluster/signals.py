@@ -71,10 +71,3 @@ class StopRequest:
             if isinstance(error.__context__, Stop):  # Lightning turns a KeyboardInterrupt into status 1
                 raise self.error(error.__context__.signum) from None
             raise
-
-
-@contextmanager
-def signals_as_errors() -> Iterator[None]:
-    request = StopRequest(slurm_warning())
-    with request.as_errors(), request.listening():
-        yield

@@ -29,19 +29,16 @@ class _Watcher(MetaPathFinder):
     def __init__(self, see: Callable[[str, Path | None], None]) -> None:
         self.see = see
 
+    def __enter__(self) -> None:
+        sys.meta_path.insert(0, self)
+
+    def __exit__(self, *_: object) -> None:
+        sys.meta_path.remove(self)
+
     def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> None:
         finders = (finder for finder in sys.meta_path if not isinstance(finder, _Watcher))
         if spec := next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None):
             self.see(name, Path(spec.origin).resolve() if spec.origin and spec.has_location else None)
-
-
-@contextmanager
-def _watching(see: Callable[[str, Path | None], None]) -> Iterator[None]:
-    sys.meta_path.insert(0, watcher := _Watcher(see))
-    try:
-        yield
-    finally:
-        sys.meta_path.remove(watcher)
 
 
 def before_import(name: str, file: Path) -> None:
@@ -60,7 +57,7 @@ def announcing(origin: object) -> AbstractContextManager[None]:
         if file and not name.startswith("harness.") and not any(map(file.is_relative_to, installed)):
             notice(f"Importing {file}, for the config in {origin}.")
 
-    return _watching(see)
+    return _Watcher(see)
 
 
 @contextmanager
@@ -90,7 +87,7 @@ def refusing(stored: Options, models_module: str) -> Iterator[None]:
             raise ImportError(module)
 
     try:
-        with _watching(see):
+        with _Watcher(see):
             yield
     finally:
         if refused:  # the parser takes an ImportError as a reason to try another type

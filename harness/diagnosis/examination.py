@@ -11,7 +11,6 @@ from lightning.pytorch import Callback
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import nn
 
-from harness import notices
 from harness.config.options import Options, last, number, without
 from harness.diagnosis.presentation import TABLE, histograms, layers_text, summary_text
 from harness.diagnosis.trial import Flags, Outcome, Trial, is_far, judge, measure
@@ -106,7 +105,7 @@ class Examination:
         self._kept = tuple(run.config.trainer_options["keep_fp32"] or ())
         halves, modes = [mode for mode in MODES if mode.half], []
         # The survey has given what notices there are.
-        with notices.silenced(), progress_bar("Trying", 1 + len(halves), unit="mode", shown=verbose) as bar:
+        with silenced(), progress_bar("Trying", 1 + len(halves), unit="mode", shown=verbose) as bar:
             self._run(reference := Trial(self.steps), Flags("32"))
             self._reference, self.steps = reference, reference.taken
             require(reference.taken, "The first step is not finite even in fp32. Check the data and the loss.")

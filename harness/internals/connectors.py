@@ -113,11 +113,12 @@ def _after(first: Callable[[], None], work: Callable[..., None], *args: Any, **k
     work(*args, **kwargs)
 
 
-def excuse_write_errors(logger: object, tell: Callable[[OSError], None]) -> Undo:
+def excuse_write_errors(logger: object) -> Undo:
     def attempt(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         try:
             return method(*args, **kwargs)
         except OSError as error:
-            return tell(error)
+            problem = f"{type(logger).__name__} could not write ({error.strerror or error})"
+            return notices.notice(f"{problem}, so it may lack some values. Training goes on.")
 
     return undo_all(*(wrap(logger, name, attempt) for name in ("log_metrics", "log_hyperparams", "save", "finalize")))

@@ -1,6 +1,7 @@
 """The reference networks."""
 
 import math
+from collections import OrderedDict
 
 from torch import nn
 
@@ -14,16 +15,13 @@ def vgg16(num_classes: int) -> nn.Sequential:
             features += _normalised_convolution(channels, width, kernel=3)
             channels = width
         features.append(nn.MaxPool2d(2))
-    network = nn.Sequential()
-    network.add_module("features", nn.Sequential(*features))
     head = nn.Sequential(
         *_normalised_convolution(512, 4096, kernel=1),
         *_normalised_convolution(4096, 4096, kernel=1),
         nn.Conv2d(4096, num_classes, 1, bias=False),
         nn.Flatten(),
     )
-    network.add_module("head", head)
-    return network
+    return nn.Sequential(OrderedDict(features=nn.Sequential(*features), head=head))
 
 
 def _normalised_convolution(inputs: int, outputs: int, kernel: int) -> list[nn.Module]:

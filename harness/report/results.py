@@ -19,6 +19,7 @@ class Maybe:
 _NAMES = {str: "text", int: "a whole number", float: "a number", bool: "true or false"}
 RESULTS = "results.json"
 RESULTS_FORMAT = 1
+SUMMARY_FORMAT = 1
 Study = dict[str, Any]
 RunRecord = dict[str, Any]
 CURVE = [(int, Maybe(float))]

@@ -115,9 +115,7 @@ class Run:
             write: If false, there is no folder.
             then: Called when the command is done, before the run is closed.
         """
-        with ExitStack() as stack:
-            messages = stack.enter_context(notices.collected())
-            stack.enter_context(naming_flags())
+        with notices.collected() as messages, naming_flags(), ExitStack() as stack:
             self.folder = self._open(folder, stack.enter_context(ExitStack())) if write else None
             stack.enter_context(self.stop.listening())
             error: BaseException | None = None

@@ -14,7 +14,6 @@ from harness.report.results import RESULTS, RunRecord, Study, read_results
 from harness.run.folder import CONFIG, SUMMARY, events_folder
 
 _DEEPEST = 5
-_SUMMARY_FORMAT = 1
 _CURVE_POINTS = 300
 
 
@@ -68,7 +67,7 @@ def read_run(folder: Path) -> RunRecord:
     check_format(folder / CONFIG, config.pop("format", CONFIG_FORMAT), CONFIG_FORMAT)
     summary: dict[str, Any] = {"command": "fit", "status": "unfinished"}
     if (folder / SUMMARY).exists():
-        summary = results.read_document(folder / SUMMARY, _SUMMARY_FORMAT, results.SUMMARY_SHAPE)
+        summary = results.read_document(folder / SUMMARY, results.SUMMARY_FORMAT, results.SUMMARY_SHAPE)
     name = config.pop("name", None)
     return {
         "name": str(summary.get("name") or name or folder.resolve().name),

@@ -1,7 +1,6 @@
 """A command's Trainer: its defaults, and the duties that the run takes over from it."""
 
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Collection, Sequence
 from functools import partial
 from typing import Any
 
@@ -27,6 +26,7 @@ from harness.internals.connectors import (
     prepare_workers,
     spawns,
 )
+from harness.internals.patching import undo_all
 from harness.models.catalogue import find_network
 from harness.notices import notice
 from harness.step.hardware import suits_channels_last
@@ -134,17 +134,11 @@ def _refuse_impossible(given: dict[str, Any]) -> None:
         require(not own, f"{type(plugin).__name__} cannot replace the harness's own plugin. Use --precision.")
 
 
-@contextmanager
-def taking_over(trainer: Trainer, signals: Collection[int]) -> Iterator[None]:
-    with ExitStack() as undo:
-        undo.callback(leave_signals_alone(trainer))
-        undo.callback(load_only_what_is_named(trainer))
+def taking_over(trainer: Trainer, signals: Collection[int]) -> undo_all:
+    return undo_all(
+        leave_signals_alone(trainer),
+        load_only_what_is_named(trainer),
+        *map(excuse_write_errors, trainer.loggers[1:]),  # the first is the run's own
         # A signal to the whole job reaches the workers too, and the step under way still needs them.
-        undo.callback(prepare_workers(partial(stop_signals_held, signals), partial(obey_parent_alone, 0)))
-        for logger in trainer.loggers[1:]:  # the first is the run's own
-            undo.callback(excuse_write_errors(logger, partial(_tell, type(logger).__name__)))
-        yield
-
-
-def _tell(logger: str, error: OSError) -> None:
-    notice(f"{logger} could not write ({error.strerror or error}), so it may lack some values. Training goes on.")
+        prepare_workers(partial(stop_signals_held, signals), partial(obey_parent_alone, 0)),
+    )

@@ -44,9 +44,7 @@ class RunLogger(TensorBoardLogger):
     def log_dir(self) -> str:
         return str(self._folder or "")
 
-    @property
-    def save_dir(self) -> str:
-        return self.log_dir
+    save_dir = log_dir
 
     @property
     def experiment(self) -> Any:

@@ -15,8 +15,6 @@ import harness
 from harness import notices
 from harness.callbacks import nvml
 
-SUMMARY_FORMAT = 1
-
 
 class Record(Callback):
     """Keeps how the last call went, the time of training, and each tag's last value, which Lightning forgets.

@@ -1,7 +1,6 @@
 """The image cache's folder: its size limit, the disk's free space, and evicting what was used longest ago."""
 
 import hashlib
-import math
 import os
 import shutil
 from collections import defaultdict
@@ -71,6 +70,6 @@ def _evicted(lock: Path, files: list[Path]) -> bool:
 def _limit() -> float:
     given = os.environ.get("HARNESS_CACHE_GIB") or DEFAULT_LIMIT_GIB
     with suppress(ValueError):
-        if 0 <= float(given) <= math.inf:
+        if float(given) >= 0:
             return float(given) * GIB
     raise InputError(f"HARNESS_CACHE_GIB must be a number of GiB, such as 200, not '{given}'.")
