@@ -25,6 +25,7 @@ with suppress(Exception):  # a broken copy must not stop those who never use it
     if pytorch_lightning.Trainer is not pl.Trainer:  # the command line makes one an alias of the other
         _OtherTrainer = pytorch_lightning.Trainer
 _HOLDING_OBJECTS = ("accelerator", "strategy", "logger", "callbacks", "profiler", "plugins")
+_PLAIN = (bool, int, float, str, type(None))
 _PACKAGES = {"lightning.pytorch": "pytorch_lightning", "lightning.fabric": "lightning_fabric"}
 
 
@@ -112,22 +113,18 @@ class Trainer(trainer.Trainer, _EndOfInit, _OtherTrainer):
         """With what has been changed since, such as the callback that a Tuner adds."""
         callbacks = [each for each in self.callbacks if not any(each is own for own in self.own_callbacks)]
         loggers, checkpoint = self.loggers, self.ckpt_path
-        settings = [_plain_values(owner) for owner in (self, self.fit_loop, self.fit_loop.epoch_loop)]
+        settings = [dict(vars(owner)) for owner in (self, self.fit_loop, self.fit_loop.epoch_loop)]
         self.__class__ = _on_other(type(self))  # type: ignore[arg-type]
         _adopt([*callbacks, *loggers, *(each for name in _HOLDING_OBJECTS for each in as_list(self._given.get(name)))])
         super().__init__(**self._given)
         for owner, values in zip((self, self.fit_loop, self.fit_loop.epoch_loop), settings, strict=True):
-            vars(owner).update(values)
+            vars(owner).update({name: value for name, value in values.items() if type(value) in _PLAIN})
         twin = import_module(_twin_of(trainer.Trainer).__module__)
         self.callbacks, self.loggers = twin.with_tuners_first([*self.own_callbacks, *callbacks]), loggers
         if checkpoint:
             self.ckpt_path = checkpoint
 
     fit, validate, test, predict = map(_following_module, ("fit", "validate", "test", "predict"))
-
-
-def _plain_values(owner: object) -> dict[str, Any]:
-    return {name: value for name, value in vars(owner).items() if type(value) in (bool, int, float, str, type(None))}
 
 
 def _with_others_types(hint: Any) -> Any:

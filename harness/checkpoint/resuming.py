@@ -186,14 +186,11 @@ def _numbers(state: dict[str, Any]) -> dict[str, Any]:
 
 @contextmanager
 def _values_kept(values: dict[str, Any]) -> Iterator[None]:
-    tensors = [(each, each.detach().to("cpu", copy=True)) for each in values.values() if _is_dense(each)]
+    dense = [each for each in values.values() if type(each) is Tensor and each.layout == torch.strided]
+    tensors = [(each, each.detach().to("cpu", copy=True)) for each in dense]
     numbers = _numbers(values)
     yield
     values.update(numbers)
     for tensor, before in tensors:
         if tensor.shape == before.shape:
             tensor.data.copy_(before)
-
-
-def _is_dense(value: object) -> bool:
-    return type(value) is Tensor and value.layout == torch.strided

@@ -33,7 +33,8 @@ def summary_text(findings: dict[str, Any]) -> str:
         f"Distance from fp32 over {findings['batches']} real steps, from the same state and batches:",
         text_table(["Mode", "Loss", "Gradients", "Update", "Result"], tried, last_is_text=True),
     ]
-    if any(each["precision"].endswith("mixed") and _drifts(each) for each in modes):
+    sound = [each for each in modes if each["precision"].endswith("mixed") and not each["problem"]]
+    if any((each["update_error"] or 0) > _MUCH for each in sound):
         parts.append(_DRIFT)
     troubled = [layer for layer in findings["layers"] if layer["problems"]]
     lines = [f"{each['name']} ({each['type']}): {', '.join(each['problems'])}." for each in troubled[:_MOST_LAYERS]]
@@ -83,10 +84,6 @@ def _result(trial: dict[str, Any], modes: list[dict[str, Any]]) -> str:
     usual = max(_MUCH, 2 * (mixed["update_error"] or 0))
     rounds_updates = trial["precision"].endswith("true") and (trial["update_error"] or 0) > usual
     return "its weights round much of the update away" if rounds_updates else "follows fp32"
-
-
-def _drifts(trial: dict[str, Any]) -> bool:
-    return not trial["problem"] and (trial["update_error"] or 0) > _MUCH
 
 
 def _power(value: float) -> str:

@@ -35,10 +35,14 @@ def build_data(
         not isinstance(classes, int) or classes >= least,
         f"model.num_classes is the number of classes, so it cannot be {classes}.",
     )
-    if classes := classes or _default_classes(config):
+    if config.fills_num_classes:
+        default = inspect.signature(config.model_choice.kind).parameters["num_classes"].default
+        classes = default if isinstance(default, int) else None
+    if classes:
         needs = replace(needs, synthetic_classes=classes)
     if (transform := arguments["data"]["transform"]) and config.command in TRAINING:
-        needs = replace(needs, transform=_load_transform(transform))
+        _, found = find_callable(transform)
+        needs = replace(needs, transform=found() if isinstance(found, type) else found)
     data = ImageData(choice.name, trained_needs(config, origin, needs, arguments), **arguments["data"])
     check_against_run(config, origin, data)
     return data
@@ -51,18 +55,6 @@ def _networks_needs(network: Network, needs: DataRequest) -> DataRequest:
     return replace(
         needs, shape=network.input_shape, any_size=network.any_size, synthetic_classes=network.synthetic_classes
     )
-
-
-def _load_transform(name: str) -> Any:
-    _, found = find_callable(name)
-    return found() if isinstance(found, type) else found
-
-
-def _default_classes(config: Config) -> int | None:
-    if not config.fills_num_classes:
-        return None
-    default = inspect.signature(config.model_choice.kind).parameters["num_classes"].default
-    return default if isinstance(default, int) else None
 
 
 def build_module(
@@ -80,7 +72,9 @@ def build_module(
         own = {name: value for name, value in arguments.items() if name in config.network_arguments}
         built = choice.build(**own, **({"num_classes": _count_classes(data)} if config.fills_num_classes else {}))
         if not config.wraps_network:
-            data_info(data).predicts_pairs = _predicts_from_pairs(built)
+            # Lightning's own predict_step hands `forward` the whole batch, which most take to be the images.
+            takes_batch = "batch" in inspect.signature(built.forward).parameters
+            data_info(data).predicts_pairs = is_overridden("predict_step", built) or takes_batch
             _mention_labels(data)
             return built
         recipe = {name: value for name, value in arguments.items() if name not in own}
@@ -112,11 +106,6 @@ def _mention_labels(data: LightningDataModule | None) -> None:
             "cross_entropy takes them, but torchmetrics' Accuracy and its kin then report 0 or nonsense. "
             "In training_step, give those labels.argmax(dim=1)."
         )
-
-
-def _predicts_from_pairs(module: LightningModule) -> bool:
-    """Lightning's own predict_step hands `forward` the whole batch, which most take to be the images."""
-    return is_overridden("predict_step", module) or "batch" in inspect.signature(module.forward).parameters
 
 
 def _count_classes(data: LightningDataModule | None) -> int:

@@ -37,13 +37,9 @@ class Progress(ProgressBar):
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         if self._bar is not None and self._bar.update():  # true when it redrew
-            self._describe(trainer)
-
-    def _describe(self, trainer: Trainer) -> None:
-        assert self._bar is not None
-        shown = [(tag, value) for tag, value in self.logger.latest.items() if tag.endswith(("loss", "acc"))]
-        self._bar.set_description_str(f"Epoch {trainer.current_epoch + 1}", refresh=False)
-        self._bar.set_postfix_str(" ".join(f"{tag}={value:.3f}" for tag, value in shown[:3]), refresh=False)
+            shown = [(tag, value) for tag, value in self.logger.latest.items() if tag.endswith(("loss", "acc"))]
+            self._bar.set_description_str(f"Epoch {trainer.current_epoch + 1}", refresh=False)
+            self._bar.set_postfix_str(" ".join(f"{tag}={value:.3f}" for tag, value in shown[:3]), refresh=False)
 
     def _evaluation_batch_start(self, trainer: Trainer, *_: Any) -> None:
         if trainer.state.fn != "fit" and self._bar is None and self.is_enabled:

@@ -3,7 +3,7 @@
 import math
 import re
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -89,16 +89,12 @@ def _outcome(row: Row) -> str:
     return ", ".join(f"{status.replace('_', ' ')} ×{count}" for status, count in row.failures.items()) or "finished"
 
 
-def _decimals(value: float) -> int:
-    """Enough for three significant digits."""
-    return min(4, max(0, 2 - math.floor(math.log10(abs(value))))) if value else 0
-
-
 def _figure(row: Row, figure: str, factor: float = 1, with_spread: bool = True) -> str:
     mean, deviation = row.mean(figure), row.deviation(figure) if with_spread else None
     if mean is None:
         return ""
-    decimals = (1 if deviation else 0) if figure == "skipped_steps" else _decimals(factor * mean)
+    for_three_digits = min(4, max(0, 2 - math.floor(math.log10(abs(factor * mean))))) if mean else 0
+    decimals = (1 if deviation else 0) if figure == "skipped_steps" else for_three_digits
     spread = "" if deviation is None else f" ± {factor * deviation:,.{decimals}f}"
     return f"{factor * mean:,.{decimals}f}{spread}"
 
@@ -137,13 +133,12 @@ def burn_in_text(result: dict[str, Any]) -> str | None:
     return text
 
 
-def cell_records(studies: list[Study]) -> list[dict[str, Any]]:
+def cell_records(studies: list[Study]) -> Iterator[dict[str, Any]]:
     """One for each run, for the spreadsheet."""
-    records = []
     for study in studies:
         for result in study["cells"]:
             environment, cell = result.get("environment", {}), result["cell"]
-            records.append(
+            yield (
                 {"command": study["command"], "device": study["machine"]["device"]}
                 | {"model": cell["model"], "batch_size": result.get("batch_size", cell["batch_size"])}
                 | {"kind": cell["kind"], "precision": cell["label"], **cell.get("varied", {}), "seed": cell["seed"]}
@@ -151,4 +146,3 @@ def cell_records(studies: list[Study]) -> list[dict[str, Any]]:
                 | {key: environment.get(key) for key in ("emulated", "cuda_graph", "compile")}
                 | result.get("figures", {})
             )
-    return records
