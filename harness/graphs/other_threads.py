@@ -49,8 +49,8 @@ def others_waiting() -> Iterator[None]:
 
 def _might_use_cuda(thread: threading.Thread) -> bool:
     """Whether it is in the user's code, or in a library's that uses torch, or is about to be."""
-    innermost = sys._current_frames().get(thread.ident or 0)
-    if thread is threading.current_thread() or innermost is None:
+    # A frame that held itself would keep its callers' tensors and pools until the next garbage collection.
+    if thread is threading.current_thread() or (innermost := sys._current_frames().get(thread.ident or 0)) is None:
         return False
     owners = ((owner_of(frame.f_code.co_filename), frame.f_globals) for frame, _ in traceback.walk_stack(innermost))
     uses_torch = any(owner == "user" or (owner == "library" and "torch" in names) for owner, names in owners)

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import weakref
 
 import lightning as L
 import pytest
@@ -15,8 +16,10 @@ from harness.errors import InputError
 from harness.graphs import obstacles, recorder
 from harness.graphs.budget import Budget
 from harness.graphs.needs import Needs
-from harness.graphs.recorder import Recorder
+from harness.graphs.other_threads import others_waiting
+from harness.graphs.recorder import Pool, Recorder
 from harness.graphs.segment import MAX_SLOTS
+from harness.internals.patching import collection_paused
 from tests.graphs import habits, two_ranks
 from tests.graphs.tape import TapeRecorder
 from tests.graphs.test_habits import assert_alike, train
@@ -137,6 +140,16 @@ def test_graphs_that_leave_no_room_get_one_more_try(graphs, monkeypatch, failure
     assert replay["training"] == replayed and bool(replay["held_back"]) != bool(replayed)
 
 
+def test_a_capture_keeps_nothing_of_its_callers_for_the_garbage_collector():
+    def capture():
+        pool = Pool()
+        with others_waiting():
+            return weakref.ref(pool)
+
+    with collection_paused():
+        assert capture()() is None
+
+
 def test_a_call_whose_graphs_are_dropped_before_its_backward_pass_runs_again(graphs):
     class Dropped(habits.CallsTwice):
         def on_before_backward(self, loss):
@@ -229,7 +242,10 @@ def test_a_recurrent_layer_stays_whole_among_compiled_code(graphs, monkeypatch):
     assert "mean" in compiled and not {torch.lstm, torch.gru} & set(compiled)
 
 
-@pytest.mark.parametrize("precision", ["32", pytest.param("16-master", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("device", "precision"),
+    [("cpu", "32"), *(pytest.param("cuda", each, marks=pytest.mark.gpu) for each in ("32", "16-master"))],
+)
 def test_two_processes_replay_and_match_one_at_twice_the_batch(device, precision):
     subprocess.run([sys.executable, "-m", "tests.graphs.two_ranks", device, precision], check=True, timeout=240)
     one = two_ranks.train(L.Trainer, device)
