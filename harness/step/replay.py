@@ -85,13 +85,14 @@ class Replay:
             notice("Compilation is off: a CPU emulates half precision, and that cannot be compiled.")
         worthwhile = fitting or _evaluation_batches(trainer) >= _WORTH_TRACING
         wanted = worthwhile if self.cuda_graph is None else self.cuda_graph
+        if device.type == "cuda" and (wanted or compiling) and not available("cuda graphs"):
+            return self._refuse_if_asked(compiling)
         weak = weakref.proxy(self)  # autograd's nodes hold the recorder
         graphs = recorder.recorder_for(device, lambda: weak._leave_out_of_timings()) if wanted else None
         if not graphs and not compiling:
-            return
-        if not (available("replay", module=module) and (device.type != "cuda" or available("cuda graphs"))):
-            require(not (self.cuda_graph or compiling), "These libraries cannot replay or compile. Drop that option.")
-            return
+            return None
+        if not available("replay", module=module):
+            return self._refuse_if_asked(compiling)
         if graphs:
             self.undo.callback(graphs.forget_scratch)
         distributed = isinstance(trainer.strategy, DDPStrategy)
@@ -124,6 +125,9 @@ class Replay:
             self.undo.enter_context(torch.autograd.set_multithreading_enabled(False))
             self.undo.enter_context(precision.rule.launched_by(updates := KeyedWork(graphs)))
             self.undo.enter_context(self.account.following(updates))
+
+    def _refuse_if_asked(self, compiling: bool) -> None:
+        require(not (self.cuda_graph or compiling), "These libraries cannot replay or compile. Drop that option.")
 
     def _step(self, step: Step, batch: Any) -> dict[str, Any]:
         if budget := self._settings.budget:
