@@ -173,4 +173,5 @@ WORKLOADS: dict[str, Callable[..., Any]] = {
     "Spectral-norm GAN": Gan,
 }
 # Both Trainers have work to do for each new shape.
-WARM_UPS = dict.fromkeys(WORKLOADS, 30) | {"DistilBERT, padded": 250, "T5, padded": 120, "GRU tagger, padded": 250}
+WARM_UPS = dict.fromkeys(WORKLOADS, 30) | dict.fromkeys(["DistilBERT, padded", "GRU tagger, padded"], 250)
+WARM_UPS |= dict.fromkeys(["T5, padded", "wav2vec 2.0", "RetinaNet"], 120)
