@@ -86,13 +86,15 @@ class Replay:
         worthwhile = fitting or _evaluation_batches(trainer) >= _WORTH_TRACING
         wanted = worthwhile if self.cuda_graph is None else self.cuda_graph
         if device.type == "cuda" and (wanted or compiling) and not available("cuda graphs"):
-            return self._refuse_if_asked(compiling)
+            self._refuse_if_asked(compiling)
+            return
         weak = weakref.proxy(self)  # autograd's nodes hold the recorder
         graphs = recorder.recorder_for(device, lambda: weak._leave_out_of_timings()) if wanted else None
         if not graphs and not compiling:
-            return None
+            return
         if not available("replay", module=module):
-            return self._refuse_if_asked(compiling)
+            self._refuse_if_asked(compiling)
+            return
         if graphs:
             self.undo.callback(graphs.forget_scratch)
         distributed = isinstance(trainer.strategy, DDPStrategy)

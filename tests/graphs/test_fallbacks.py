@@ -1,8 +1,9 @@
 """What cannot be replayed runs eagerly, is reported, and loses no step."""
 
+import gc
 import subprocess
 import sys
-import weakref
+from types import FrameType
 
 import lightning as L
 import pytest
@@ -13,11 +14,10 @@ from torch.utils.data import DataLoader
 
 import harness
 from harness.errors import InputError
-from harness.graphs import obstacles, recorder
+from harness.graphs import obstacles, other_threads, recorder
 from harness.graphs.budget import Budget
 from harness.graphs.needs import Needs
-from harness.graphs.other_threads import others_waiting
-from harness.graphs.recorder import Pool, Recorder
+from harness.graphs.recorder import Recorder
 from harness.graphs.segment import MAX_SLOTS
 from harness.internals.patching import collection_paused
 from tests.graphs import habits, two_ranks
@@ -140,14 +140,13 @@ def test_graphs_that_leave_no_room_get_one_more_try(graphs, monkeypatch, failure
     assert replay["training"] == replayed and bool(replay["held_back"]) != bool(replayed)
 
 
-def test_a_capture_keeps_nothing_of_its_callers_for_the_garbage_collector():
-    def capture():
-        pool = Pool()
-        with others_waiting():
-            return weakref.ref(pool)
-
+def test_a_capture_leaves_no_frame_that_would_keep_its_callers_pool():
+    gc.collect()
     with collection_paused():
-        assert capture()() is None
+        with other_threads.others_waiting():
+            pass
+        files = {each.f_code.co_filename for each in gc.get_objects() if type(each) is FrameType}
+    assert other_threads.__file__ not in files
 
 
 def test_a_call_whose_graphs_are_dropped_before_its_backward_pass_runs_again(graphs):
