@@ -170,13 +170,17 @@ class Classifier(ManualModule):
     def on_train_epoch_end(self) -> None:
         self.finder.settle()
 
+    def on_validation_epoch_start(self) -> None:
+        self.evaluation.begin()
+
     def validation_step(self, batch: Any, batch_idx: int) -> None:
         self.evaluation.add(self, self(_pair(batch)[0]), batch[1], batch_idx)
 
     def on_validation_epoch_end(self) -> None:
         self.evaluation.conclude(self)
 
-    test_step, on_test_epoch_end = validation_step, on_validation_epoch_end
+    test_step = validation_step
+    on_test_epoch_start, on_test_epoch_end = on_validation_epoch_start, on_validation_epoch_end
 
     def predict_step(self, batch: Any, batch_idx: int = 0) -> Tensor:
         """Each class's or label's probability, or numbers in the labels' own units."""

@@ -29,9 +29,11 @@ class Evaluation(nn.Module):
         self.accuracy = MulticlassAccuracy(max(2, classes), average="micro", validate_args=False)
         self.mean_loss, self.top5 = MeanMetric(nan_strategy="disable"), MeanMetric(nan_strategy="disable")
 
+    def begin(self) -> None:
+        self._batches = []
+
     def add(self, module: LightningModule, outputs: Tensor, labels: Tensor, batch_idx: int) -> None:
         if batch_idx == 0:
-            self._batches = []
             self.finder.watch(labels)
         are_classes = self.finder.task == "single_label" and labels.ndim < outputs.ndim
         kept = self._log_classes(module, outputs, labels) if are_classes else (outputs.clone(),)
