@@ -118,7 +118,7 @@ def test_folding_the_unscale_and_clip_into_the_optimizer_changes_nothing(device,
     losses = Losses()
     folded = run(line, losses, device=device)
     watched = run(line, LooksAtGradients(), device=device)
-    assert (folded.precision.gradients_watched, watched.precision.gradients_watched) == (False, True)
+    assert [each.trainer.precision_plugin.gradients_watched for each in (folded, watched)] == [False, True]
     moves = [flat(weights(done.folder)) - losses.first_weights for done in (folded, watched)]
     assert relative_error(*moves) < 5e-3
 

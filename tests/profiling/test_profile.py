@@ -92,7 +92,7 @@ def test_a_stored_run_is_profiled_and_left_as_it_was(capsys):
 
 
 def test_a_host_that_keeps_up_is_not_blamed():
-    saved, _ = profile(f"{TINY} --steps 4")
+    saved, _ = profile(f"{TINY} --steps 4", check_clock=False)
     saved["time"] |= {"wall_ms": 2.0, "device_ms": 2.0, "data_ms": 0.0, "host_ms": 0.0}
     assert [change["cause"] for change in advise(saved | {"layers": [], "waits": []})] == ["compile", "model"]
 
