@@ -9,14 +9,14 @@ from torch import Tensor, nn
 from harness.callbacks import cadence
 from harness.checkpoint.migrations import spared_from_decay
 from harness.data.samples import Task
-from harness.errors import require, unknown
+from harness.errors import InputError, require, unknown
 from harness.models.catalogue import find_network
 from harness.modules import objective, recipe
 from harness.modules.accumulation import weight_in_update
 from harness.modules.evaluation import Evaluation
 from harness.modules.manual import ManualModule
 from harness.modules.scores import final_answers
-from harness.modules.task import TaskFinder
+from harness.modules.task import TaskFinder, task_option
 from harness.optim.adam import FusedAdam
 
 
@@ -42,7 +42,7 @@ class Classifier(ManualModule):
         backbone_lr_scale: The learning rate of all but the head, as a share of lr. 0 freezes those weights.
         decay_norms_and_biases: If false, weight decay spares them.
         input_size: The images' height and width, for a network whose layers depend on it. Taken from the data.
-        task: Taken from the data. Your own DataModule's is single_label, or multi_label once a target is multi-hot.
+        task: Taken from the data. Your own DataModule's is single_label, or multi_label if a target is multi-hot.
         target_scale: For regression, each number's mean and deviation, in which it is learnt. Taken from a table.
         kwargs: Further arguments for timm's or torchvision's constructor, such as {drop_path_rate: 0.1}.
     """
@@ -143,32 +143,29 @@ class Classifier(ManualModule):
         if self.task == "regression":
             error = torch.sub(*objective.aligned(outputs.detach(), labels)).abs().mean()
             return objective.squared_errors(outputs, labels, self.target_scale).mean(), error
-        if self.task == "multi_label" and not self.finder.is_open:
+        if self.task == "multi_label":
+            if self.finder.is_open and outputs.ndim != 2:  # its 0s and 1s may be a class for each token
+                raise InputError(f"The task is unclear. Pass {task_option('multi_label')}, or single_label.")
             loss = objective.label_losses(outputs, labels, self.label_smoothing).mean()
             return loss, loss.detach()
-        loss, accuracy = objective.class_loss(outputs, labels, self.label_smoothing)
-        if (multi_hot := self.finder.multi_hot) is not None and outputs.ndim == 2:
-            each = objective.label_losses(outputs, labels, self.label_smoothing)
-            right = torch.eq(*objective.aligned(outputs > 0, labels >= 0.5)).mean(dtype=torch.float32)
-            return torch.where(multi_hot, each.mean(), loss), torch.where(multi_hot, right, accuracy)
-        return loss, accuracy
+        return objective.class_loss(outputs, labels, self.label_smoothing)
 
     def training_loss(self, batch: Any, batch_idx: int) -> Tensor:
         loss, score = self._loss(*_pair(batch))
         self.log("train/loss", loss)
-        if self.task != "multi_label" or self.finder.is_open:
+        if self.task != "multi_label":
             self.log("train/mae" if self.task == "regression" else "train/acc", score)
         weight = weight_in_update(self.trainer, batch_idx)
         return loss if weight == 1 else loss * weight
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         trainer = self.trainer
-        self.finder.watch(batch[1] if _is_pair(batch) else None)
+        self.finder.watch(batch[1] if _is_pair(batch) else None, trainer)
         if cadence.logging_due(trainer) or trainer.global_step + 1 == self._last_step:
             cadence.log(trainer, {"train/lr": float(trainer.optimizers[0].param_groups[0]["lr"])})
 
     def on_train_epoch_end(self) -> None:
-        self.finder.settle()
+        self.finder.end_epoch(self.trainer)
 
     def on_validation_epoch_start(self) -> None:
         self.evaluation.begin()
@@ -199,7 +196,7 @@ class Classifier(ManualModule):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if self.finder.settle() == "multi_label":
+        if self.task == "multi_label":
             checkpoint.get("hyper_parameters", {})["task"] = self.hparams["task"] = "multi_label"
         if checkpoint.get(self.CHECKPOINT_HYPER_PARAMS_NAME) == "kwargs":
             del checkpoint[self.CHECKPOINT_HYPER_PARAMS_NAME]

@@ -12,7 +12,7 @@ from harness.data.interface import data_info
 from harness.modules import objective
 from harness.modules.scorecard import MOST_SCORED_CLASSES, Answers
 from harness.modules.scores import final_answers
-from harness.modules.task import TaskFinder, has_several_labels
+from harness.modules.task import TaskFinder, is_multi_hot
 from harness.ranks import gather
 
 _TOP = 5
@@ -34,7 +34,7 @@ class Evaluation(nn.Module):
 
     def add(self, module: LightningModule, outputs: Tensor, labels: Tensor, batch_idx: int) -> None:
         if batch_idx == 0:
-            self.finder.watch(labels)
+            self.finder.refuse_numbers(labels)
         are_classes = self.finder.task == "single_label" and labels.ndim < outputs.ndim
         kept = self._log_classes(module, outputs, labels) if are_classes else (outputs.clone(),)
         if kept and not getattr(module.trainer, "is_filler_batch", False):
@@ -64,6 +64,8 @@ class Evaluation(nn.Module):
         order = torch.cat([torch.arange(len(each[0])) for each in by_rank]).argsort(stable=True)  # ranks took turns
         columns = [torch.cat(column)[order] for column in zip(*by_rank, strict=True)]
         if len(columns) == 2:
+            has_trained = trainer.state.fn == "fit" and trainer.global_step > 0
+            self.finder.settle(self.finder.assumes_classes and bool(is_multi_hot(columns[0])), has_trained)
             columns = self._judge_rows(*columns)
             found["loss"] = columns[2].double().mean().item()
             if self.finder.task == "single_label":
@@ -77,8 +79,8 @@ class Evaluation(nn.Module):
             module.log(f"{stage}/{name}", figure, sync_dist=True)
 
     def _judge_rows(self, labels: Tensor, outputs: Tensor) -> list[Tensor]:
-        """The labels, choices, losses and scores, for targets that are a row each. Only all of them tell the task."""
-        task = self.finder.settle(self.finder.is_open and bool(has_several_labels(labels)))
+        """The labels, choices, losses and scores, for targets that are a row each."""
+        task = self.finder.task
         if task == "single_label":
             shares = pad(labels.to(outputs), (0, outputs.shape[1] - labels.shape[1]))
             losses = cross_entropy(outputs, shares, reduction="none")

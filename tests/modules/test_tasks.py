@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from harness import Classifier, Trainer
 from harness.errors import InputError
@@ -81,20 +81,73 @@ def trained(inputs, labels, precision="32", **options):
     return module, trainer
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.int64, torch.bool])
-def test_multi_hot_targets_train_a_sigmoid_for_each_label_even_if_the_first_batch_is_one_hot(dtype):
-    def loss(logits, targets):
-        one_hot = (targets.sum(dim=1) == 1).all()
-        return (nn.functional.cross_entropy if one_hot else nn.BCEWithLogitsLoss())(logits, targets.float())
+def one_hot_but_the_last():
+    inputs, classes = samples("single_label", 48)
+    (labels := nn.functional.one_hot(classes, 4))[-1] = torch.tensor([1, 0, 0, 1])
+    return inputs, labels
 
-    inputs, labels = samples("multi_label")
-    labels[:8] = torch.eye(4).repeat(2, 1)
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64, torch.bool])
+def test_every_step_trains_a_sigmoid_for_each_label_even_if_only_the_last_row_is_multi_hot(dtype):
+    inputs, labels = one_hot_but_the_last()
     module, trainer = trained(inputs, labels.to(dtype))
-    torch.testing.assert_close(module.state_dict(), trained_by_hand(inputs, labels, loss))
-    assert module._loss(inputs, labels)[1] == ((module(inputs) > 0) == labels).float().mean()
+    torch.testing.assert_close(module.state_dict(), trained_by_hand(inputs, labels.float(), nn.BCEWithLogitsLoss()))
     trainer.save_checkpoint("last.ckpt")
     (scores, *_) = trainer.predict(Classifier(nn.Linear(4, 4), 4), loader(inputs), ckpt_path="last.ckpt")
     torch.testing.assert_close(scores, module(inputs[:8]).sigmoid())
+
+
+def test_one_hot_targets_are_classes_and_looking_ahead_changes_no_draw():
+    class Noisy(TensorDataset):
+        def __getitem__(self, index):
+            inputs, labels = super().__getitem__(index)
+            return inputs + torch.randn(4), labels
+
+    def weights(task):
+        torch.manual_seed(0)
+        shuffled = DataLoader(Noisy(inputs[:40], labels[:40].float()), 8, True, generator=torch.Generator())
+        quiet_trainer(Trainer, max_epochs=2).fit(module := Classifier(nn.Linear(4, 4), 4, task=task), shuffled)
+        return module.state_dict()
+
+    inputs, labels = one_hot_but_the_last()
+    torch.testing.assert_close(weights(None), weights("single_label"), rtol=0, atol=0)
+
+
+class Stream(IterableDataset):
+    """The last rank's first row is multi-hot, or else the stream's last."""
+
+    def __iter__(self):
+        inputs, labels = one_hot_but_the_last()
+        is_reversed = torch.distributed.is_initialized() and torch.distributed.get_rank() == 1
+        return zip(inputs, labels.flip(0) if is_reversed else labels, strict=True)
+
+
+def test_ranks_agree_on_the_task():
+    def weights(task):
+        torch.manual_seed(0)
+        trainer = quiet_trainer(Trainer, max_steps=2, devices=2, strategy="ddp_fork")
+        trainer.fit(module := Classifier(nn.Linear(4, 4), 4, task=task), DataLoader(Stream(), 8))
+        return module.state_dict()
+
+    torch.testing.assert_close(weights(None), weights("multi_label"), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("late", ["in a stream", "in validation"])
+def test_a_multi_hot_row_that_comes_too_late_stops_the_run(late):
+    inputs, labels = one_hot_but_the_last()
+    loaders = (
+        [DataLoader(Stream(), 8)] if "stream" in late else [loader(inputs[:8], labels[:8]), loader(inputs, labels)]
+    )
+    with pytest.raises(InputError, match="Start a new run with task=multi_label"):
+        quiet_trainer(Trainer, max_epochs=1).fit(Classifier(nn.Linear(4, 4), 4), *loaders)
+
+
+def test_zeros_and_ones_that_may_be_a_class_for_each_token_are_asked_about():
+    tokens = loader(torch.randn(8, 3, 5), torch.ones(8, 5).long())
+    with pytest.raises(InputError, match="task is unclear"):
+        quiet_trainer(Trainer, max_steps=1).fit(Classifier(nn.Conv1d(3, 2, 1)), tokens)
+    quiet_trainer(Trainer, max_steps=1).fit(module := Classifier(nn.Conv1d(3, 2, 1), 2), tokens)
+    assert module.task == "single_label"
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("32", 1e-5), ("16-master", 2e-3), ("16-true", 4e-3)])
