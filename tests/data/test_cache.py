@@ -151,20 +151,21 @@ def test_ranks_decode_once_between_them(decoded):
 
 
 def test_the_least_recently_used_folder_is_evicted(decoded, monkeypatch):
-    monkeypatch.setenv("HARNESS_CACHE_GIB", str(5000 / 2**30))  # room for two
+    monkeypatch.setenv("HARNESS_CACHE_GIB", str((5000 + 2 * 13_220) / 2**30))  # room for two, with their thumbnails
     first, second, third = (folder(name, seed) for seed, name in enumerate("abc"))
     for root in (first, second, first, third):
         read(root)
         for path in Path("cache").rglob("*.*"):
             os.utime(path, (0, path.stat().st_mtime - 10))
     decoded.clear()
+    assert len(list(Path("cache").rglob("*.thumbnails"))) == 3
     assert (read(first), read(third), len(decoded)) == ("cache", "cache", 0)
     assert (read(second), len(decoded)) == ("cache", 12)
 
 
 @pytest.mark.parametrize(("short", "advice"), [("limit", "HARNESS_CACHE_GIB"), ("disk", "free"), ("path", "folder")])
 def test_without_space_it_streams_and_evicts_nothing(short, advice, monkeypatch):
-    read(folder("other", 1))
+    read(write_images("other", count=1, side=7, seed=1))
     kept = list(Path("cache").rglob("*.pixels"))
     if short == "limit":
         monkeypatch.setenv("HARNESS_CACHE_GIB", "1e-6")

@@ -1,6 +1,7 @@
 """Copies of a picture stay together, and pictures that merely look alike stay apart."""
 
 import csv
+import shutil
 from collections import Counter
 from pathlib import Path
 
@@ -8,9 +9,10 @@ import numpy as np
 import pytest
 from PIL import Image, ImageDraw
 
+from harness import notices
 from harness.data.cache.frame import Frame
 from harness.data.module import ImageData
-from harness.data.sources import copies
+from harness.data.sources import copies, remaking
 from harness.errors import InputError
 from tests.helpers import RUN, SUBJECTS, run
 
@@ -114,13 +116,30 @@ def test_few_files_are_read_again_where_sizes_differ_but_none_is_a_copy(monkeypa
     assert shown(load(), "val").total() == 30 and len(paths) <= 160
 
 
+def test_a_likely_copy_is_tried_however_many_edited_pictures_are_likelier(monkeypatch):
+    def darkened(random):
+        return blotches(random).resize((35, 30)).point(lambda level: level // 2)
+
+    def grainy(random):
+        smooth = np.asarray(blotches(random)) * 0.5
+        return Image.fromarray((smooth + random.integers(0, 128, (60, 70, 1))).astype(np.uint8))
+
+    monkeypatch.setattr(remaking, "_SMALL_SET", 0)
+    write("set/val", blotches, 50, ["first.png"]), write("set/train", darkened, 50, ["dark.png"])
+    write("set/val", grainy, 1, ["first.png"], first=50), write("set/train", grainy, 1, ["nearest.png"], first=50)
+    assert [Path(row[0]).name for row in load().dataset.left_out] == ["50_nearest.png"]
+
+
+@pytest.mark.parametrize("gone", [None, "cache", "set/train"])
 @pytest.mark.parametrize("place", ["set", "elsewhere", "a table's"])
-def test_copies_of_training_images_that_come_after_the_run_are_not_scored(place):
+def test_copies_of_training_images_that_come_after_the_run_are_not_scored(place, gone):
     write("set/train", blotches, 8, ["a.png"])
     rows = [f"{path.relative_to('set')},{path.parent.name}" for path in Path("set").rglob("*.png")]
     Path("set/labels.csv").write_text("\n".join(["image,label", *rows]))
     fit = f"fit --model {SUBJECTS}:Tiny --data.image_size 8 --batch_size 4 --trainer.max_steps 1 --data.val_fraction 0"
     run(f"{fit} --data {'set' if place in ('set', 'elsewhere') else 'set/labels.csv'}")
+    if gone:
+        shutil.rmtree(gone)
     later = "set" if place == "set" else "later"
     write(f"{later}/test", blotches, 4, ["lossy.jpg"], first=4)
     with pytest.raises(InputError, match="trained on every test image"):
@@ -130,6 +149,37 @@ def test_copies_of_training_images_that_come_after_the_run_are_not_scored(place)
     assert len(shown(run(f"{test} --data.keep_copies true").data, "test")) == 6
     if place == "set":
         assert len(shown(run(f"predict --resume {RUN}").data, "test")) == 6
+
+
+def test_deleted_training_images_are_known_while_the_cache_lasts_and_named_after_that():
+    write("old", blotches, 8, ["a.png"]), write("new", blotches, 8, ["a.png"], first=8)
+    fit = f"fit --model {SUBJECTS}:Tiny --data.image_size 8 --batch_size 4 --trainer.max_steps 1 --data.val_fraction 0"
+    run(f"{fit} --data old")
+    for path in Path("old").glob("*/[0-3]_*"):
+        path.unlink()
+    assert load("old").dataset  # which must not make the cache forget them
+    test = f"test --resume {run(f'{fit} --data new --init_from {RUN}').folder} --data later"
+    shutil.rmtree("old"), shutil.rmtree("new")
+    write("later", blotches, 18, ["lossy.jpg", "nearest.png"])
+    with notices.collected() as messages:
+        assert sorted(shown(run(test).data, "test")) == ["16", "17"]
+        shutil.rmtree("cache")
+        assert len(shown(run(test).data, "test")) == 18 == len(shown(run(test).data, "test"))
+    assert ["16 image(s)" in each for each in messages if "nor in the cache" in each] == [True]
+
+
+def test_a_table_beside_the_runs_shares_its_groups():
+    def table(path, numbers):
+        rows = [f"{Path.cwd()}/set/{'ab'[at % 2]}/{at}_a.png,{'ab'[at % 2]},{at % 20 // 2}" for at in numbers]
+        Path(path).write_text("\n".join(["image,label,patient", *rows]))
+
+    write("set", blotches, 32, ["a.png"])
+    table("set/train.csv", range(8)), table("set/test.csv", range(24, 32)), table("other.csv", range(24, 32))
+    run(f"fit --model {SUBJECTS}:Tiny --data set/train.csv --batch_size 4 --trainer.max_steps 1 --data.val_fraction 0")
+    assert sorted(shown(run(f"test --resume {RUN} --data set/test.csv").data, "test")) == ["28", "29", "30", "31"]
+    with notices.collected() as messages:
+        assert len(shown(run(f"test --resume {RUN} --data other.csv").data, "test")) == 8
+    assert any("4 row(s) name a group that the weights trained on" in each for each in messages)
 
 
 def test_what_the_initial_weights_trained_on_is_never_scored():

@@ -19,7 +19,7 @@ def load_memo(path: Path) -> memoryview:
     return memoryview(b"")
 
 
-def save_memo(path: Path, parts: Iterable[bytes]) -> None:
+def save_memo(path: Path, parts: Iterable[bytes | bytearray | memoryview]) -> None:
     with suppress(HarnessError), replacing(path) as file:
         check = 0
         for part in parts:

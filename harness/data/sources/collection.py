@@ -16,19 +16,17 @@ from harness.data.cache.frame import Frame
 from harness.data.cache.identity import identify, identity_of, scrambled
 from harness.data.cache.pixels import CachedImages
 from harness.data.cache.reading import UnreadableImage, read_picture
-from harness.data.interface import DataRequest, Source
+from harness.data.interface import DataRequest
 from harness.data.samples import Dataset, Images, Split
-from harness.data.sources.copies import FORMAT, same_pictures
+from harness.data.sources.copies import CACHE_ENTRY, keep_thumbnails, same_pictures
+from harness.data.sources.earlier import Earlier
 from harness.data.sources.holdout import Strata
-from harness.data.sources.listing import Files, folder_files
-from harness.data.sources.locating import find_images
-from harness.data.sources.sheet import read_sheet
+from harness.data.sources.listing import Files
 from harness.data.sources.splitting import Division, Rows, SplitOptions, is_runs_own
-from harness.errors import InputError, require
-from harness.notices import notice, silenced
+from harness.errors import require
+from harness.notices import notice
 
 LARGEST_DEFAULT_SIDE = 224
-_COPIES = f"copies-v{FORMAT}"
 
 
 @dataclass
@@ -90,37 +88,29 @@ class Collection:
 
     def _decode_and_compare(self, parts: Rows, frames: dict[str, Frame]) -> tuple[dict[str, Images], np.ndarray]:
         """Each split's images, and a number for each file that its copies share."""
-        scored = len(self.rows) > 1 or self.options.val_fraction or self.options.folds
-        earlier, earlier_identities, stems = self._earlier_images()
-        thumbnails = bytearray() if earlier or ("train" in self.rows and scored) else None
-        stem, decoded = self.budget.entry(_COPIES), {}
+        earlier = Earlier(self.needs, self.root, self.identities)
+        thumbnails = bytearray() if earlier.paths or "train" in self.rows else None
+        stem, decoded = self.budget.entry(CACHE_ENTRY), {}
         with ExitStack() as held:
             with suppress(OSError):  # other ranks wait here, then find the work done
                 held.enter_context(FileLock(stem.with_suffix(".lock")))
+            held.callback(keep_thumbnails, stem, thumbnails)
             for frame in dict.fromkeys(frames.values()):
                 wanted = _all({name: rows for name, rows in parts.items() if frames[name] == frame})
                 decoded[frame] = self._decode(wanted, frame, thumbnails)
             if thumbnails is None:
                 pictures = np.unique(self.identities, return_inverse=True)[1]
             else:
-                files = FileImages([*self.files.paths, *earlier], frames.get("train", frame), self.workers, thumbnails)
-                identities, count = np.concatenate([self.identities, earlier_identities]), len(self.identities)
+                paths, count = [*self.files.paths, *earlier.paths], len(self.identities)
+                files = FileImages(paths, frames.get("train", frame), self.workers, thumbnails)
+                identities = np.concatenate([self.identities, earlier.identities])
                 rows = np.concatenate([_all(self.rows), np.arange(count, len(identities))])
-                pictures, theirs = np.split(same_pictures(files, identities, rows, stem, *stems), [count])
-                copied = self.identities[np.isin(pictures, theirs)]
+                numbers = same_pictures(files, identities, rows, stem, *earlier.stems)
+                pictures, theirs = np.split(numbers, [count])
+                copied = self.identities[earlier.copies(pictures, theirs) | earlier.fellows(self.files.groups)]
                 self.needs = replace(self.needs, seen=np.concatenate([np.array(self.needs.seen, np.uint64), copied]))
                 thumbnails.clear()
         return {name: decoded[frame] for name, frame in frames.items()}, pictures
-
-    def _earlier_images(self) -> tuple[list[str], np.ndarray, list[Path]]:
-        """What the weights trained on in another place: paths, identities, and the stem of any cached thumbnails."""
-        source, absent = self.needs.trained_in, np.setdiff1d(self.needs.trained_on, self.identities)
-        if not (source and len(absent) and self.needs.scored) or Path(source.path) == self.root:
-            return [], absent[:0], []
-        paths, budget = _images_of(source), CacheBudget(Path(source.path))
-        identities = identify(paths, budget.entry("files").with_suffix(".identities"))
-        rows = np.flatnonzero(np.isin(identities, absent))
-        return [paths[row] for row in rows], identities[rows], [budget.entry(_COPIES)]
 
     def _decode(self, wanted: np.ndarray, frame: Frame, thumbnails: bytearray | None = None) -> Images:
         """Images to predict are read once, so they are not cached."""
@@ -158,19 +148,6 @@ class Collection:
         paths, names = ([each[row] for row in rows] if each else [] for each in (self.files.paths, self.files.names))
         labels = torch.from_numpy(self.files.labels[rows])
         return Split(labels, torch.arange(len(rows)), size, images, rows, paths, names, units[rows])
-
-
-def _images_of(source: Source) -> list[str]:
-    """Empty if it has gone."""
-    root, columns = Path(source.path), source.columns
-    with silenced(), suppress(InputError, OSError, LookupError):
-        if columns:
-            sheet, column = read_sheet(root), columns["image_column"]
-            locator = find_images(sheet, [column], columns["image_folder"])[1]
-            return [path for cell in sheet.columns[column] for path in locator.find(cell)]
-        if root.is_absolute():  # which the name of a built-in set is not
-            return folder_files(root, None, "train", None).paths
-    return []
 
 
 def usual_size(paths: list[str]) -> tuple[int, int]:

@@ -20,9 +20,10 @@ from harness.data.cache.identity import positions
 from harness.data.cache.memos import load_memo, save_memo
 from harness.data.cache.reading import read_picture
 from harness.data.cache.thumbnails import SIDE, THUMBNAIL, chunks, shrunk
-from harness.data.sources.remaking import CANDIDATES, LEAST_RATIO, Reader, remade_pairs
+from harness.data.sources.remaking import CANDIDATES, LEAST_RATIO, Pictures, Suspects, remade_pairs
 
-FORMAT = 2  # of the cached thumbnails and results. A change to either, or to the search, raises it.
+CACHE_ENTRY = "copies-v3"  # a change to the thumbnails, the search or its results raises the number
+UNKNOWN = -1
 _COMPONENTS = 16
 _NEIGHBOURS = 12
 _THREADS = min(8, os.cpu_count() or 1)
@@ -40,27 +41,34 @@ _LEAST_RANGE = 8  # a blank picture has nothing to be known by
 def same_pictures(files: FileImages, identities: np.ndarray, rows: np.ndarray, stem: Path, *others: Path) -> np.ndarray:
     """A number for each file, which those of `rows` that show one picture share.
 
-    The cache keeps it under `stem`. The `others` may hold thumbnails of these files too.
+    The cache keeps it under `stem`. The `others` may hold thumbnails of these files too. A file that has gone has an
+    empty path, and is UNKNOWN if no thumbnail is left of it either.
     """
     distinct, first = np.unique(identities[rows], return_index=True)
-    known = np.frombuffer(load_memo(stem.with_suffix(".pictures")), np.uint64).reshape(2, -1)
-    if not np.array_equal(known[0], distinct):
-        thumbnails, order = _thumbnails(
-            files, distinct, rows[first], [each.with_suffix(".thumbnails") for each in (stem, *others)]
-        )
+    paths = [files.paths[row] for row in rows[first]]
+    gone = np.array([not path for path in paths])
+    keys, numbers = np.frombuffer(load_memo(stem.with_suffix(".pictures")), np.int64).reshape(2, -1)
+    if not np.array_equal(keys, wanted := distinct.view(np.int64) ^ gone):
+        memos = [each.with_suffix(".thumbnails") for each in (stem, *others)]
+        thumbnails, order = _thumbnails(files, distinct, np.where(gone, -1, rows[first]), memos)
         owners = positions(thumbnails["identity"], distinct)
 
         def read(place: int) -> Image.Image:
-            picture = read_picture(files.paths[rows[first[owners[place]]]])
-            as_stored = thumbnails["view"][place]
+            picture, as_stored = read_picture(paths[owners[place]]), thumbnails["view"][place]
             return picture.stored.convert("RGB") if as_stored else picture.srgb(picture.upright(picture.stored))
 
-        pairs = owners[copy_pairs(thumbnails, order, read)]
-        known = np.stack([distinct, joined(len(distinct), pairs).astype(np.uint64)])
-        save_memo(stem.with_suffix(".pictures"), [known.tobytes()])
+        numbers = joined(len(distinct), owners[copy_pairs(Pictures(thumbnails, gone[owners], read), order)])
+        numbers[gone & ~np.isin(distinct, thumbnails["identity"])] = UNKNOWN
+        save_memo(stem.with_suffix(".pictures"), [np.stack([wanted, numbers]).tobytes()])
     pictures = len(distinct) + np.arange(len(identities))
-    pictures[rows] = known[1][np.searchsorted(distinct, identities[rows])]
+    pictures[rows] = numbers[np.searchsorted(distinct, identities[rows])]
     return pictures
+
+
+def keep_thumbnails(stem: Path, unsaved: bytearray | None) -> None:
+    """Those of a decode that was interrupted, so that it can go on from there."""
+    if unsaved:
+        save_memo(memo := stem.with_suffix(".thumbnails"), [unsaved, load_memo(memo)])
 
 
 def joined(count: int, pairs: np.ndarray) -> np.ndarray:
@@ -69,25 +77,31 @@ def joined(count: int, pairs: np.ndarray) -> np.ndarray:
 
 
 def _thumbnails(
-    files: FileImages, identities: np.ndarray, rows: np.ndarray, paths: list[Path]
+    files: FileImages, identities: np.ndarray, rows: np.ndarray, memos: list[Path]
 ) -> tuple[np.ndarray, ...]:
-    """Records, and the places of those that have these identities, in an order that depends on nothing else."""
+    """Records, and the places of those that have these identities, in an order that depends on nothing else.
+
+    The first memo gains them, and loses none: a run may have trained on a file that has gone since.
+    """
     made = files.thumbnails
     assert made is not None
-    for path in paths:
-        made += load_memo(path)
-    missing = rows[~np.isin(identities, np.frombuffer(made, THUMBNAIL)["identity"])]
+    made += load_memo(memos[0])
+    own = len(made) // THUMBNAIL.itemsize
+    for memo in memos[1:]:
+        made += load_memo(memo)
+    missing = rows[(rows >= 0) & ~np.isin(identities, np.frombuffer(made, THUMBNAIL)["identity"])]
     for _ in files.survey(np.sort(missing), skip_corrupt=False) if len(missing) else ():
         pass
     records = np.frombuffer(made, THUMBNAIL)
     order = np.unique(records["identity"] ^ records["view"], return_index=True)[1]
-    order = order[np.isin(records["identity"][order], identities)]
-    save_memo(paths[0], (records[some].tobytes() for some in chunks(order)))
-    return records, order
+    wanted = np.isin(records["identity"][order], identities)
+    save_memo(memos[0], (records[some].tobytes() for some in chunks(order[wanted | (order < own)])))
+    return records, order[wanted]
 
 
-def copy_pairs(thumbnails: np.ndarray, places: np.ndarray, read: Reader) -> np.ndarray:
-    """Pairs of these places in THUMBNAIL records, of shape (count, 2)."""
+def copy_pairs(pictures: Pictures, places: np.ndarray) -> np.ndarray:
+    """Pairs of these places, of shape (count, 2)."""
+    thumbnails = pictures.thumbnails
     ranges = [np.ptp(thumbnails["grey"][some], axis=(1, 2)) for some in chunks(places)]
     marked = places[np.concatenate(ranges or [[]]) >= _LEAST_RANGE]
     if len(marked) < 2:
@@ -95,13 +109,13 @@ def copy_pairs(thumbnails: np.ndarray, places: np.ndarray, read: Reader) -> np.n
     found, near_misses = _search(thumbnails, marked)
     groups = joined(len(thumbnails), found[:, :2])
     pairs = found[(np.bincount(groups)[groups[found[:, 0]]] <= _MOST_COPIES) | (found[:, 2] == 1), :2]
-    remade = remade_pairs(thumbnails, marked, joined(len(thumbnails), pairs), near_misses, read)
+    remade = remade_pairs(pictures, marked, joined(len(thumbnails), pairs), near_misses)
     small, large = thumbnails["side"][pairs].T
     superseded = np.isin(pairs[:, 0], remade[:, 0]) & (large >= LEAST_RATIO * small)
     return np.concatenate([pairs[~superseded], remade])
 
 
-def _search(thumbnails: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _search(thumbnails: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, Suspects]:
     """Tries each picture against those of its nearest neighbours that are no smaller.
 
     It returns `_copies_among` them, and the near misses for `remade_pairs`.
@@ -135,8 +149,8 @@ def _search(thumbnails: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.nd
     doubts, originals = np.full(len(rows), np.inf), np.full((len(rows), CANDIDATES), -1)
     with ThreadPoolExecutor(_THREADS) as pool:
         found = list(pool.map(copies_of, chunks(tree.indices[(nearest < widest)[tree.indices]])))
-    likely = np.argsort(doubts, kind="stable")[: np.isfinite(doubts).sum()]
-    return np.concatenate([np.empty((0, 3), np.int64), *found]), np.column_stack([rows, originals])[likely]
+    near_misses = Suspects(rows, originals, doubts).only(np.isfinite(doubts))
+    return np.concatenate([np.empty((0, 3), np.int64), *found]), near_misses
 
 
 def _principal_components(thumbnails: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,11 +1,13 @@
 """Finding copies that thumbnails cannot vouch for: tiny ones, and those that were shrunk without smoothing.
 
 The larger file is read again and shrunk in each usual way, to see whether one of them gives the smaller. That is dear,
-so the likeliest suspects come first, and a search ends once it has stopped finding any.
+so it is done for every likely suspect, but for the others only while they turn out to be copies.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from functools import reduce
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,86 +16,129 @@ from torch.nn.functional import adaptive_avg_pool2d
 
 from harness.data.cache.thumbnails import SIDE, chunks, shrunk
 
-# Gives the picture of a place in the THUMBNAIL records, in RGB.
-Reader = Callable[[int], Image.Image]
-
 LEAST_RATIO = 1.2  # of an original's side to its copy's
 _LEAST_SIDE, _MOST_SIDE = 3, 512  # beyond that, thumbnails average out what shrinking did
 _TINY_SIDE = 12  # under it, different pictures often come out alike
 CANDIDATES = 4
-_PATIENCE = 32  # suspects in a row that are no copies
+_MOST_DOUBT = 0.5  # of a likely suspect
+_PATIENCE = 32  # other suspects in a row that are no copies
 # What saving may change in the mean of a block: some levels, and a share of the range that falls with its side.
 _LEVELS, _SHARES, _COLOUR_LEVELS = 3, {1: 0.4, 2: 0.12, 4: 0.04}, 10
-_SMALL_SET, _PAIRS_AT_FIRST, _FEWEST_AT_ONCE, _MOST_AT_ONCE = 10_000, 2**22, 64, 4096
+_SMALL_SET, _MOST_AT_ONCE, _COMMON = 10_000, 4096, 0.01
 _R = Image.Resampling
 
 
-def remade_pairs(
-    thumbnails: np.ndarray, places: np.ndarray, groups: np.ndarray, near_misses: np.ndarray, read: Reader
-) -> np.ndarray:
-    """Pairs of a copy and its original, for those `places` that are tiny, or whose group has no larger picture.
+class Pictures(NamedTuple):
+    """A picture is known by its place in the THUMBNAIL records.
 
-    Args:
-        near_misses: Rows of a picture and the larger ones that resemble it, filled up with -1. The likeliest are first.
+    Attributes:
+        gone: Marks those whose file is no longer there.
+        read: Gives any other in RGB.
     """
+
+    thumbnails: np.ndarray
+    gone: np.ndarray
+    read: Callable[[int], Image.Image]
+
+
+class Suspects(NamedTuple):
+    """
+    Attributes:
+        originals: The larger pictures that are most like each, filled up with -1.
+        doubts: The distance of the first of those, as a share of that of pictures further off.
+    """
+
+    places: np.ndarray
+    originals: np.ndarray
+    doubts: np.ndarray
+
+    def only(self, chosen: np.ndarray) -> "Suspects":
+        return Suspects(*(each[chosen] for each in self))
+
+
+def remade_pairs(pictures: Pictures, places: np.ndarray, groups: np.ndarray, near_misses: Suspects) -> np.ndarray:
+    """Pairs of a copy and its original, for those `places` that are tiny, or whose group has no larger picture."""
+    thumbnails = pictures.thumbnails
     sides, largest = thumbnails["side"][places], np.zeros(len(groups))
     np.maximum.at(largest, groups[places], sides)
     unsettled = (largest[groups[places]] < LEAST_RATIO * sides) | (sides < _TINY_SIDE)
     suspects = places[unsettled & (sides >= _LEAST_SIDE) & (sides <= min(_MOST_SIDE, sides.max() / LEAST_RATIO))]
-    pairs = _confirmed(near_misses[np.isin(near_misses[:, 0], suspects)], groups, read)
+    pairs = _confirmed(pictures, near_misses.only(np.isin(near_misses.places, suspects)), groups)
     suspects = suspects[~np.isin(suspects, [copy for copy, _ in pairs])]
     suspects = suspects[np.argsort(thumbnails["side"][suspects], kind="stable")]
     sides = thumbnails["side"][suspects].astype(int)
     grids = np.select([sides < 8, sides < 16, sides < 64], [sides, 8, 16], SIDE)
-    worth_it = (grids < 16) | bool(pairs) | (len(places) <= _SMALL_SET)  # most larger copies are near misses
-    for grid in np.unique(grids[worth_it]).tolist():
-        left, count = suspects[grids == grid], max(_FEWEST_AT_ONCE, _PAIRS_AT_FIRST // len(places))
+    # Comparing with every larger picture takes quadratic time. A large set's smallest come first, and the rest follow
+    # while copies are common among them. Most copies of 16 pixels or more are near misses, so those need one as a sign.
+    is_small = len(places) <= _SMALL_SET
+    for grid in np.unique(grids[(grids < 16) | is_small | bool(pairs)]).tolist():
+        left, count = suspects[grids == grid], _MOST_AT_ONCE if is_small else 1024 if grid < 16 else 128
         while len(left):
             some, left = np.split(left, [min(count, _MOST_AT_ONCE)])
-            pairs += (found := _confirmed(_nearest_larger(thumbnails, some, places, grid), groups, read))
-            left, count = left if found else left[:0], 2 * count
+            pairs += (found := _confirmed(pictures, _nearest_larger(thumbnails, some, places, grid), groups))
+            left, count = left if is_small or len(found) >= _COMMON * len(some) else left[:0], 2 * count
     return np.array(pairs, np.int64).reshape(-1, 2)
 
 
-def _nearest_larger(thumbnails: np.ndarray, suspects: np.ndarray, places: np.ndarray, grid: int) -> Iterator[list[int]]:
-    """Each suspect and its possible originals, out of all `places`. Those whose nearest stands out most come first."""
-    sides = thumbnails["side"]
-    own, least_side = _features(thumbnails[suspects], grid)[-1], torch.from_numpy(LEAST_RATIO * sides[suspects, None])
-    distances, nearest = torch.full((len(own), CANDIDATES), 1e9), torch.full((len(own), CANDIDATES), -1)
+def _nearest_larger(thumbnails: np.ndarray, suspects: np.ndarray, places: np.ndarray, grid: int) -> Suspects:
+    """Each suspect's possible originals, out of all `places`."""
+    sides, own = thumbnails["side"], _features(thumbnails[suspects], grid)[-1]
+    squares, nearest = np.full((len(own), CANDIDATES), 1e18, np.float32), np.full((len(own), CANDIDATES), -1)
     for some in chunks(places[sides[places] >= LEAST_RATIO * sides[suspects].min()]):
-        found = torch.cdist(own[None], _features(thumbnails[some], grid)).amin(dim=0)
-        found[torch.from_numpy(sides[some].astype(float)) < least_side] = math.inf
-        distances, at = torch.cat([distances, found], dim=1).topk(CANDIDATES, largest=False)
-        nearest = torch.cat([nearest, torch.from_numpy(some).expand_as(found)], dim=1).gather(1, at)
-    for row in (distances[:, 0] / distances[:, -1]).argsort(stable=True).tolist():
-        # In levels. The more pixels a cell has, the less it matters which of them were kept.
-        if distances[row, 0] <= 6 + 160 * grid / sides[suspects[row]]:
-            yield [suspects[row], *nearest[row].tolist()]
+        # Less the suspect's own square. It is not torch's product, which a user may have set to be rounded.
+        ways = [own @ (-2 * way.T) + np.square(way).sum(axis=1) for way in _features(thumbnails[some], grid)]
+        found = np.where(sides[some] < LEAST_RATIO * sides[suspects, None], np.inf, reduce(np.minimum, ways))
+        nearer = np.flatnonzero(found.min(axis=1) < squares[:, -1])
+        both = np.hstack([squares[nearer], found[nearer]])
+        at = both.argsort(axis=1)[:, :CANDIDATES]
+        squares[nearer] = np.take_along_axis(both, at, 1)
+        nearest[nearer] = np.take_along_axis(np.hstack([nearest[nearer], np.tile(some, (len(nearer), 1))]), at, 1)
+    first, last = np.sqrt((squares[:, [0, -1]].T + np.square(own).sum(axis=1)).clip(1e-9))
+    # In levels. The more pixels a cell has, the less it matters which of them were kept.
+    return Suspects(suspects, nearest, first / last).only(first <= 6 + 160 * grid / sides[suspects])
 
 
-def _features(records: np.ndarray, grid: int) -> torch.Tensor:
+def _features(records: np.ndarray, grid: int) -> np.ndarray:
     """A row for each record in each way of shrinking: smoothly, to each cell's first pixel, and to its middle one."""
     grey, tint = records["grey"], records["tint"].reshape(len(records), -1) / np.float32(4)
     pixels = (((np.arange(grid) + within) * SIDE / grid).astype(int) for within in (0, 0.5) if grid < SIDE)
     ways = (shrunk(grey, grid), *(grey[:, at[:, None], at] for at in pixels))
-    return torch.from_numpy(np.stack([np.hstack([way.reshape(len(way), -1) / np.float32(grid), tint]) for way in ways]))
+    return np.stack([np.hstack([way.reshape(len(way), -1) / np.float32(grid), tint]) for way in ways])
 
 
-def _confirmed(suspects: Iterable[Sequence[int]], groups: np.ndarray, read: Reader) -> list[tuple[int, int]]:
-    pairs, failures = [], 0
-    for place, *candidates in suspects:
-        original = _original(read(place), [each for each in candidates if each >= 0], groups, read)
+def _confirmed(pictures: Pictures, suspects: Suspects, groups: np.ndarray) -> list[tuple[int, int]]:
+    likely, gone, pairs, failures = _are_likely(pictures.thumbnails, suspects), pictures.gone, [], 0
+    for at in np.lexsort([suspects.doubts, ~likely]):
+        place, candidates = suspects.places[at], suspects.originals[at]
+        readable = candidates[(candidates >= 0) & ~gone[candidates] & ~gone[place]]
+        if likely[at] and candidates[0] not in readable:  # the thumbnails are all that is left
+            original = candidates[0]
+        else:
+            original = _original(pictures, place, readable, groups) if len(readable) else None
         pairs += [] if original is None else [(place, original)]
-        if (failures := failures + 1 if original is None else 0) == _PATIENCE:
+        if (failures := failures + 1 if original is None and not likely[at] else 0) == _PATIENCE:
             break
     return pairs
 
 
-def _original(copy: Image.Image, candidates: list[int], groups: np.ndarray, read: Reader) -> int | None:
+def _are_likely(thumbnails: np.ndarray, suspects: Suspects) -> np.ndarray:
+    """Marks those whose first original stands out from the rest, and has their colours in 4×4 cells."""
+    likely = suspects.doubts < _MOST_DOUBT
+    for some in chunks(np.flatnonzero(likely)):
+        places = (suspects.places[some], suspects.originals[some, 0])
+        own, other = (_features(thumbnails[each], 4)[0] for each in places)
+        # In levels. Shrinking may shift a picture by part of a pixel, which tells more where its contrast is high.
+        contrast = np.hypot(4 * own[:, :16].std(axis=1), np.linalg.norm(own[:, 16:], axis=1))
+        likely[some] = np.linalg.norm(own - other, axis=1) < 2 + (100 + 4 * contrast) / thumbnails["side"][places[0]]
+    return likely
+
+
+def _original(pictures: Pictures, place: int, candidates: np.ndarray, groups: np.ndarray) -> int | None:
     """The one whose remake agrees with the copy, and is far nearer than any other picture's that could."""
+    copy = pictures.read(place)
     is_tiny, pixels, tried = min(copy.size) < _TINY_SIDE, _luma_and_chroma(copy), []
-    for candidate in candidates:
-        differences = (_luma_and_chroma(remake) - pixels for remake in _remakes(read(candidate), *copy.size))
+    for candidate in candidates.tolist():
+        differences = (_luma_and_chroma(remake) - pixels for remake in _remakes(pictures.read(candidate), *copy.size))
         nearest = min(differences, key=lambda each: np.linalg.norm(each[0]))
         if not is_tiny and not nearest.any():
             return candidate

@@ -71,7 +71,7 @@ def table_files(path: Path, given: Columns, task: Task | None, needs: DataReques
     if not given.image_folder or any(value and not getattr(given, name) for name, value in used.items()):
         found = [f"{name.partition('_')[0]}s from {_shown(value)}" for name, value in used.items() if value]
         notice(f"{path.name}: {'; '.join([f'{found[0]}, in {locator.folder}', *found[1:]])}.")
-    cells = (paths, sheet.columns[image], _groups(sheet, group) if group else [])
+    cells = (paths, sheet.columns[image], read_groups(sheet, group) if group else [])
     paths, names, groups = ([cell for cell, keep in zip(each, kept, strict=False) if keep] for each in cells)
     return Files(classes, rows, paths, labels[kept], task, names, groups, used | {"image_folder": str(locator.folder)})
 
@@ -155,7 +155,7 @@ def _splits(sheet: Sheet, column: str) -> np.ndarray:
     return np.array([splits[cell] for cell in cells])
 
 
-def _groups(sheet: Sheet, column: str) -> list[str]:
+def read_groups(sheet: Sheet, column: str) -> list[str]:
     cells = sheet.columns[column]
     groups = {cell: plain(cell).casefold().lstrip("0") for cell in dict.fromkeys(cells)}  # 007 may have become 7
     for cell in filter(is_empty, groups):
