@@ -66,11 +66,11 @@ def remade_pairs(pictures: Pictures, places: np.ndarray, groups: np.ndarray, nea
     pairs = _confirmed(pictures, near_misses.only(np.isin(near_misses.places, suspects)), groups)
     suspects = suspects[~np.isin(suspects, [copy for copy, _ in pairs])]
     suspects = suspects[np.argsort(thumbnails["side"][suspects], kind="stable")]
-    sides = thumbnails["side"][suspects].astype(int)
-    grids = np.select([sides < 8, sides < 16, sides < 64], [sides, 8, 16], SIDE)
+    sides, is_small = thumbnails["side"][suspects].astype(int), len(places) <= _SMALL_SET
+    # A copy's own grid tells most, but each grid takes a pass over the set.
+    grids = np.select([sides < (SIDE if is_small else 8), sides < 16, sides < 64], [sides, 8, 16], SIDE)
     # Comparing with every larger picture takes quadratic time. A large set's smallest come first, and the rest follow
     # while copies are common among them. Most copies of 16 pixels or more are near misses, so those need one as a sign.
-    is_small = len(places) <= _SMALL_SET
     for grid in np.unique(grids[(grids < 16) | is_small | bool(pairs)]).tolist():
         left, count = suspects[grids == grid], _MOST_AT_ONCE if is_small else 1024 if grid < 16 else 128
         while len(left):
