@@ -3,6 +3,7 @@
 import multiprocessing
 from functools import cache, partial
 from pathlib import Path
+from random import Random
 
 import numpy as np
 from PIL import Image
@@ -11,20 +12,22 @@ CLASSES = 10
 _SLACK = 1024
 
 
-def write_jpegs(root: Path, count: int, width: int = 500, height: int = 375) -> Path:
-    """At 500×375 each takes about 88 KiB, like ImageNet's."""
+def write_jpegs(root: Path, count: int, width: int = 500, height: int = 375, smallest: float = 1.0) -> Path:
+    """At 500×375 each takes about 88 KiB, like ImageNet's. Their sides are from `smallest` times that to all of it."""
     for label in range(CLASSES):
         (root / str(label)).mkdir(parents=True)
     with multiprocessing.Pool() as pool:
-        pool.map(partial(_write, root, width, height), range(count), chunksize=64)
+        pool.map(partial(_write, root, width, height, smallest), range(count), chunksize=64)
         pool.close()
         pool.join()
     return root
 
 
-def _write(root: Path, width: int, height: int, number: int) -> None:
+def _write(root: Path, width: int, height: int, smallest: float, number: int) -> None:
     top, left = divmod(number * 7919 % _SLACK**2, _SLACK)  # a prime, so that no place comes twice
-    image = _texture(width + _SLACK, height + _SLACK).crop((left, top, left + width, top + height))
+    share = Random(number).uniform(smallest, 1)
+    box = (left, top, left + round(share * width), top + round(share * height))
+    image = _texture(width + _SLACK, height + _SLACK).crop(box)
     image.save(root / str(number % CLASSES) / f"{number}.jpg", quality=90)
 
 

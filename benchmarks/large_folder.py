@@ -1,6 +1,6 @@
 """Load time and peak memory for a folder of JPEGs, and for one ten times its size. It needs Linux.
 
-python -m benchmarks.large_folder [--images 2500] [--width 500 --height 375 --side 224]
+python -m benchmarks.large_folder [--images 2500] [--width 500 --height 375 --side 224] [--smallest 1]
 """
 
 import argparse
@@ -41,10 +41,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for flag, default in (("images", 2500), ("width", 500), ("height", 375), ("side", 224)):
         parser.add_argument(f"--{flag}", type=int, default=default)
+    parser.add_argument("--smallest", type=float, default=1.0, help="mix sizes, down to this share of the sides")
     given, rows = parser.parse_args(), []
     for count in (given.images, 10 * given.images):
         with tempfile.TemporaryDirectory() as scratch:
-            folder = write_jpegs(Path(scratch, "folder"), count, given.width, given.height)
+            folder = write_jpegs(Path(scratch, "folder"), count, given.width, given.height, given.smallest)
             rows.append([f"{count:,}", measure(folder, scratch, given.side), measure(folder, scratch, given.side)])
     print(markdown(["Images", "First run", "Cached"], rows))
 
