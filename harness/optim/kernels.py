@@ -70,31 +70,31 @@ def follow_weights(chunks, weights, masters, DTYPE: tl.constexpr, ALIGNED: tl.co
 
 
 @triton.jit
-def convert(
-    chunks, targets, sources, DTYPE: tl.constexpr, SOURCE: tl.constexpr, ALIGNED: tl.constexpr, BLOCK: tl.constexpr
-):
-    tensor, start, left = _locate(chunks)
-    target_at = _at(targets, tensor, start, DTYPE, ALIGNED, BLOCK)
-    source_at = _at(sources, tensor, start, SOURCE, ALIGNED, BLOCK)
-    if left >= BLOCK:
-        tl.store(target_at, tl.load(source_at).to(DTYPE))
-    else:
-        mask = tl.arange(0, BLOCK) < left
-        tl.store(target_at, tl.load(source_at, mask).to(DTYPE), mask)
+def _convert(target_at, source_at, mask, DTYPE: tl.constexpr, ADDS: tl.constexpr):
+    values = tl.load(source_at, mask).to(DTYPE)
+    if ADDS:
+        values += tl.load(target_at, mask)
+    tl.store(target_at, values, mask)
 
 
 @triton.jit
-def add_to(
-    chunks, targets, sources, DTYPE: tl.constexpr, SOURCE: tl.constexpr, ALIGNED: tl.constexpr, BLOCK: tl.constexpr
+def convert(
+    chunks,
+    targets,
+    sources,
+    DTYPE: tl.constexpr,
+    SOURCE: tl.constexpr,
+    ADDS: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    BLOCK: tl.constexpr,
 ):
     tensor, start, left = _locate(chunks)
     target_at = _at(targets, tensor, start, DTYPE, ALIGNED, BLOCK)
     source_at = _at(sources, tensor, start, SOURCE, ALIGNED, BLOCK)
     if left >= BLOCK:
-        tl.store(target_at, tl.load(target_at) + tl.load(source_at).to(DTYPE))
+        _convert(target_at, source_at, tl.arange(0, BLOCK) < BLOCK, DTYPE, ADDS)
     else:
-        mask = tl.arange(0, BLOCK) < left
-        tl.store(target_at, tl.load(target_at, mask) + tl.load(source_at, mask).to(DTYPE), mask)
+        _convert(target_at, source_at, tl.arange(0, BLOCK) < left, DTYPE, ADDS)
 
 
 @triton.jit

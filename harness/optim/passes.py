@@ -55,20 +55,19 @@ def _norm(tensor: Tensor) -> Tensor:
     return norm + (tensor * 0).sum().real.float()  # an infinite element makes it NaN
 
 
+def _launch_convert(batch: Batch, adds: bool = False) -> bool:
+    return batch.launch("convert", *batch.tables(), SOURCE=batch.dtypes[1], ADDS=adds)
+
+
 def convert(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     """Copies between dtypes, unseen by autograd."""
-    rest = _left_by(lambda batch: batch.launch("convert", *batch.tables(), SOURCE=batch.dtypes[1]), targets, sources)
-    for target, source in rest:
+    for target, source in _left_by(_launch_convert, targets, sources):
         target.data.copy_(source.data)
 
 
 def add_to(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     """Adds narrow tensors to wide ones, for which torch would launch a kernel each."""
-
-    def launch(batch: Batch) -> bool:
-        return batch.has_chunks() and batch.launch("add_to", *batch.tables(), SOURCE=batch.dtypes[1])
-
-    for target, source in _left_by(launch, targets, sources):
+    for target, source in _left_by(lambda batch: batch.has_chunks() and _launch_convert(batch, True), targets, sources):
         target.data.add_(source.data)
 
 
