@@ -178,19 +178,16 @@ class Recorder:
         return borrowed(tensor)
 
     def allocated(self) -> int:
-        return self._bytes("allocated_bytes", "current")
+        return _bytes(self.device, "allocated_bytes", "current")
 
     def ever_allocated(self) -> int:
-        return self._bytes("allocated_bytes", "allocated")
+        return _bytes(self.device, "allocated_bytes", "allocated")
 
     def peak(self) -> int:
-        return self._bytes("allocated_bytes", "peak")
+        return _bytes(self.device, "allocated_bytes", "peak")
 
     def reserved(self) -> int:
-        return self._bytes("reserved_bytes", "current")
-
-    def _bytes(self, kind: str, when: str) -> int:
-        return torch.cuda.memory_stats_as_nested_dict(self.device)[kind]["all"][when]
+        return _bytes(self.device, "reserved_bytes", "current")
 
     def spare(self) -> int:
         return spare_bytes(self.device)
@@ -203,7 +200,11 @@ def spare_bytes(device: torch.device) -> int:
     """What this process could still reserve."""
     free, total = torch.cuda.mem_get_info(device)
     limit = int(total * torch.cuda.get_per_process_memory_fraction(device))
-    return min(free, limit - torch.cuda.memory_stats_as_nested_dict(device)["reserved_bytes"]["all"]["current"])
+    return min(free, limit - _bytes(device, "reserved_bytes", "current"))
+
+
+def _bytes(device: torch.device, kind: str, when: str) -> int:
+    return torch.cuda.memory_stats_as_nested_dict(device)[kind]["all"][when]
 
 
 @cache
