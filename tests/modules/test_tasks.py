@@ -97,7 +97,8 @@ def test_every_step_trains_a_sigmoid_for_each_label_even_if_only_the_last_row_is
     torch.testing.assert_close(scores, module(inputs[:8]).sigmoid())
 
 
-def test_one_hot_targets_are_classes_and_looking_ahead_changes_no_draw():
+@pytest.mark.parametrize(("count", "task"), [(40, "single_label"), (48, "multi_label")])
+def test_looking_ahead_finds_the_task_and_changes_no_draw(count, task, device):
     class Noisy(TensorDataset):
         def __getitem__(self, index):
             inputs, labels = super().__getitem__(index)
@@ -105,12 +106,12 @@ def test_one_hot_targets_are_classes_and_looking_ahead_changes_no_draw():
 
     def weights(task):
         torch.manual_seed(0)
-        shuffled = DataLoader(Noisy(inputs[:40], labels[:40].float()), 8, True, generator=torch.Generator())
-        quiet_trainer(Trainer, max_epochs=2).fit(module := Classifier(nn.Linear(4, 4), 4, task=task), shuffled)
+        shuffled = DataLoader(Noisy(inputs[:count], labels[:count].float()), 8, True, generator=torch.Generator())
+        quiet_trainer(Trainer, device, max_epochs=8).fit(module := Classifier(nn.Linear(4, 4), 4, task=task), shuffled)
         return module.state_dict()
 
     inputs, labels = one_hot_but_the_last()
-    torch.testing.assert_close(weights(None), weights("single_label"), rtol=0, atol=0)
+    torch.testing.assert_close(weights(None), weights(task), rtol=0, atol=0)
 
 
 class Stream(IterableDataset):
