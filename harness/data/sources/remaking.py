@@ -136,10 +136,11 @@ def _are_likely(thumbnails: np.ndarray, suspects: Suspects) -> np.ndarray:
 def _original(pictures: Pictures, place: int, candidates: np.ndarray, groups: np.ndarray) -> int | None:
     """The one whose remake agrees with the copy, and is far nearer than any other picture's that could."""
     copy = pictures.read(place)
-    is_tiny, pixels, tried = min(copy.size) < _TINY_SIDE, _luma_and_chroma(copy), []
+    is_tiny, pixels, luma, tried = min(copy.size) < _TINY_SIDE, _luma_and_chroma(copy), _lumas([copy]), []
     for candidate in candidates.tolist():
-        differences = (_luma_and_chroma(remake) - pixels for remake in _remakes(pictures.read(candidate), *copy.size))
-        nearest = min(differences, key=lambda each: np.linalg.norm(each[0]))
+        remakes = list(_remakes(pictures.read(candidate), *copy.size))
+        errors = np.square(_lumas(remakes) - luma).sum(axis=1)
+        nearest = _luma_and_chroma(remakes[errors.argmin()]) - pixels
         if not is_tiny and not nearest.any():
             return candidate
         tried.append((np.linalg.norm(nearest[0]), _is_lossy_error(nearest, np.ptp(pixels[0])), candidate))
@@ -162,6 +163,12 @@ def _remakes(image: Image.Image, width: int, height: int) -> Iterator[Image.Imag
     yield sampled(*steps, 0.5, _R.BILINEAR)
     for method in (_R.BICUBIC, _R.BILINEAR, _R.LANCZOS, _R.BOX):
         yield image.resize((width, height), method)
+
+
+def _lumas(images: list[Image.Image]) -> np.ndarray:
+    """A row for each."""
+    levels = np.frombuffer(b"".join(image.convert("L").tobytes() for image in images), np.uint8)
+    return levels.reshape(len(images), -1).astype(np.float32)
 
 
 def _luma_and_chroma(image: Image.Image) -> np.ndarray:
