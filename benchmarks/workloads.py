@@ -174,4 +174,4 @@ WORKLOADS: dict[str, Callable[..., Any]] = {
 }
 # Both Trainers have work to do for each new shape.
 WARM_UPS = dict.fromkeys(WORKLOADS, 30) | dict.fromkeys(["DistilBERT, padded", "GRU tagger, padded"], 250)
-WARM_UPS |= dict.fromkeys(["T5, padded", "wav2vec 2.0", "RetinaNet"], 120)
+WARM_UPS |= dict.fromkeys(["T5, padded", "wav2vec 2.0", "RetinaNet"], 120) | {"Faster R-CNN": 250}
