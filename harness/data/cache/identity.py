@@ -3,6 +3,8 @@
 import hashlib
 import os
 import stat
+import time
+from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -15,6 +17,7 @@ from harness.progress import waiting_bar
 
 _CHUNK = 256
 _READERS = 8
+_QUICK_CHUNK_S = 0.03  # files that come faster take several times as long in threads, which wait for each other
 _SMALL = 2**20
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 
@@ -61,8 +64,11 @@ def _read(paths: Sequence[str], rows: np.ndarray, identities: np.ndarray) -> Non
         identities[chunk] = np.array([_identity(paths[row]) for row in chunk], np.uint64)
         return len(chunk)
 
-    chunks = np.split(rows, range(_CHUNK, len(rows), _CHUNK))
+    chunks, deadline = deque(np.split(rows, range(_CHUNK, len(rows), _CHUNK))), time.monotonic() + _QUICK_CHUNK_S
     with ThreadPoolExecutor(_READERS) as pool, waiting_bar("Reading", len(rows)) as bar:
+        while chunks and time.monotonic() < deadline:
+            bar.update(read_chunk(chunks.popleft()))
+            deadline += _QUICK_CHUNK_S
         try:
             for count in pool.map(read_chunk, chunks):
                 bar.update(count)
