@@ -51,7 +51,8 @@ def shrunk(grey: np.ndarray, grid: int) -> np.ndarray:
     cell = SIDE / grid
     weights = np.maximum(0, 1 - np.abs(np.arange(SIDE) + 0.5 - (np.arange(grid)[:, None] + 0.5) * cell) / cell)
     weights = (weights / weights.sum(axis=1, keepdims=True)).astype(np.float32)
-    return weights @ (grey.astype(np.float32).reshape(-1, SIDE) @ weights.T).reshape(-1, SIDE, grid)
+    # A small product for each. For one large one BLAS would start threads, which fight with the search's own.
+    return weights @ grey.astype(np.float32) @ weights.T.copy()
 
 
 def chunks(values: np.ndarray) -> list[np.ndarray]:
