@@ -1,6 +1,7 @@
 """The image cache: what it decodes, what it survives, and its budget."""
 
 import errno
+import hashlib
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,7 @@ import pytest
 from PIL import Image
 
 from harness import notices
-from harness.data.cache import decoding
+from harness.data.cache import decoding, identity
 from harness.data.cache.frame import Frame
 from harness.data.interface import DataRequest
 from harness.data.module import ImageData
@@ -39,6 +40,14 @@ def read(root):
 
 def folder(name="pets", seed=0):
     return write_images(name, side=7, seed=seed)
+
+
+@pytest.mark.parametrize("quick_s", [0, 1e9], ids=["in threads", "in turn"])
+def test_an_identity_is_the_start_of_the_files_hash(quick_s, monkeypatch):
+    monkeypatch.setattr(identity, "_QUICK_CHUNK_S", quick_s), monkeypatch.setattr(identity, "_CHUNK", 5)
+    paths = sorted(folder().rglob("*.png"))
+    expected = b"".join(hashlib.sha256(path.read_bytes()).digest()[:8] for path in paths)
+    assert identity.identify(list(map(str, paths)), Path("memo")).tobytes() == expected
 
 
 def test_only_what_changed_is_decoded(decoded):

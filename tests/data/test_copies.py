@@ -122,7 +122,7 @@ def test_a_likely_copy_is_tried_however_many_edited_pictures_are_likelier(monkey
 
     def grainy(random):
         smooth = np.asarray(blotches(random)) * 0.5
-        return Image.fromarray((smooth + random.integers(0, 128, (60, 70, 1))).astype(np.uint8))
+        return Image.fromarray((smooth + 127 * random.integers(0, 2, (60, 70, 1))).astype(np.uint8))
 
     monkeypatch.setattr(remaking, "_SMALL_SET", 0)
     write("set/val", blotches, 50, ["first.png"]), write("set/train", darkened, 50, ["dark.png"])
