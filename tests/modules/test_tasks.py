@@ -10,6 +10,7 @@ from harness import Classifier, Trainer
 from harness.errors import InputError
 from harness.modules.scorecard import Answers
 from tests.helpers import quiet_trainer
+from tests.run.processes import on_ranks
 
 reference = pytest.importorskip("sklearn.metrics")
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:sklearn")
@@ -123,14 +124,18 @@ class Stream(IterableDataset):
         return zip(inputs, labels.flip(0) if is_reversed else labels, strict=True)
 
 
-def test_ranks_agree_on_the_task():
+def trains_as_if_told(rank):
     def weights(task):
         torch.manual_seed(0)
-        trainer = quiet_trainer(Trainer, max_steps=2, devices=2, strategy="ddp_fork")
+        trainer = quiet_trainer(Trainer, max_steps=2, devices=2)
         trainer.fit(module := Classifier(nn.Linear(4, 4), 4, task=task), DataLoader(Stream(), 8))
         return module.state_dict()
 
     torch.testing.assert_close(weights(None), weights("multi_label"), rtol=0, atol=0)
+
+
+def test_ranks_agree_on_the_task():
+    assert on_ranks(trains_as_if_told, 2) == [0, 0]
 
 
 @pytest.mark.parametrize("late", ["in a stream", "in validation"])
