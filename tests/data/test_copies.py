@@ -130,7 +130,7 @@ def test_a_likely_copy_is_tried_however_many_edited_pictures_are_likelier(monkey
     assert [Path(row[0]).name for row in load().dataset.left_out] == ["50_nearest.png"]
 
 
-@pytest.mark.parametrize("gone", ["cache", "set/train"])
+@pytest.mark.parametrize("gone", [None, "cache", "set/train"])
 @pytest.mark.parametrize("place", ["set", "elsewhere", "a table's"])
 def test_copies_of_training_images_that_come_after_the_run_are_not_scored(place, gone):
     write("set/train", blotches, 8, ["a.png"])
