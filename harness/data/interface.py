@@ -1,22 +1,15 @@
 """What a run asks of its data, and what any data can tell it."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from harness.data.samples import Split, Task
-from harness.data.sources.holdout import History, trained_on
-
-
-class Source(NamedTuple):
-    """A run's --data, and the options by which it was read if it is a table."""
-
-    path: str
-    columns: dict[str, Any]
+from harness.data.sources.holdout import History
+from harness.data.sources.trained import Trained
 
 
 @dataclass(frozen=True)
@@ -37,17 +30,9 @@ class DataRequest:
     task: Task | None = None  # a trained model's
     target_scale: list[tuple[float, float]] | None = None  # a trained model's, for regression
     history: History | None = None
-    seen: Sequence[int] | np.ndarray = ()  # the identities of the images that the initial weights trained on
-    trained_in: Source | None = None  # where the weights' training images were
+    trained: Trained = field(default_factory=Trained)
     scored: str | None = "val"  # the split that the command is there to score
     transform: Callable[..., Any] | None = None  # what the `transform` option names
-
-    @property
-    def trained_on(self) -> np.ndarray:
-        """The identities of all images that the weights have trained on, in this run or before it."""
-        return np.concatenate(
-            [np.array(self.seen, np.uint64), trained_on(self.history.members if self.history else {})]
-        )
 
 
 class DataInfo:

@@ -20,7 +20,7 @@ from harness.data.cache.frame import Frame
 from harness.data.interface import DataInfo, DataRequest
 from harness.data.samples import Dataset, Split, Task, share_by_position
 from harness.data.sources.collection import Collection
-from harness.data.sources.holdout import Strata, pack_members
+from harness.data.sources.holdout import Strata
 from harness.data.sources.listing import folder_files
 from harness.data.sources.named import cifar10, count_samples, synthetic
 from harness.data.sources.sheet import SUFFIXES
@@ -139,7 +139,7 @@ class ImageData(LightningDataModule, DataInfo):
     @cached_property
     def dataset(self) -> Dataset:
         dataset = self._read()
-        if not dataset.identities and (self.splitting.folds or "val" not in dataset.splits):
+        if not dataset.record and (self.splitting.folds or "val" not in dataset.splits):
             dataset = self._with_hold_out(dataset)
         require(
             dataset.task != "regression" or not self.augmentation.balance,
@@ -269,8 +269,8 @@ class ImageData(LightningDataModule, DataInfo):
         return loader
 
     def state_dict(self) -> dict[str, Any]:
-        """Which images train and which validate. A later command gives it back through `DataRequest.history`."""
-        return pack_members(self.dataset.identities) if self.dataset.identities else {}
+        """Which images train and which validate. A later command gives it back through its `DataRequest`."""
+        return self.dataset.record
 
     def describe(self) -> dict[str, Any]:
         dataset, some = self.dataset, next(iter(self.dataset.splits.values()))

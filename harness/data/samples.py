@@ -150,7 +150,7 @@ class Dataset:
     Attributes:
         classes: The names of the classes, the labels or the numbers.
         splits: Some of train, val and test; or predict alone.
-        identities: Of the `train`, `val` and `left_out` images, in order, and of those `once` trained on and now gone.
+        record: What a checkpoint keeps of the files. A set in memory has none.
         left_out: Each image that does not train, what it shares with an evaluated one, and that one's split and name.
         columns: The options by which a table was read.
     """
@@ -160,7 +160,7 @@ class Dataset:
     fingerprint: str
     val_held_out: bool = False
     skipped_files: int = 0
-    identities: dict[str, np.ndarray] = field(default_factory=dict)
+    record: dict[str, Any] = field(default_factory=dict)
     task: Task = "single_label"
     left_out: list[tuple[str, str, str, str]] = field(default_factory=list)
     columns: dict[str, Any] = field(default_factory=dict)

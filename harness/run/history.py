@@ -9,11 +9,12 @@ from harness.checkpoint.migrations import described_data, predates_stratificatio
 from harness.config.classes import NAMED_DATA
 from harness.config.parser import Config
 from harness.data.batches.augment import Normalisation
-from harness.data.interface import DataRequest, Source
+from harness.data.interface import DataRequest
 from harness.data.module import ImageData
-from harness.data.sources.holdout import History, trained_on, unpack_members
+from harness.data.sources.holdout import History, unpack_members
 from harness.data.sources.listing import list_folder
 from harness.data.sources.sheet import SUFFIXES
+from harness.data.sources.trained import Source, Trained
 from harness.errors import InputError, require
 from harness.notices import notice
 from harness.run.resume import Origin
@@ -30,7 +31,7 @@ def trained_needs(config: Config, origin: Origin, needs: DataRequest, arguments:
         needs = _as_first_trained(needs, described_data(origin.initial_data)) if origin.initial_data else needs
         if origin.initial and isinstance(origin.initial.members, dict):
             source = Source(origin.initial.source, (origin.initial_data or {}).get("columns", {}))
-            needs = replace(needs, seen=trained_on(unpack_members(origin.initial.members)), trained_in=source)
+            needs = replace(needs, trained=Trained.unpack(origin.initial.members, source))
         if config.command in _EVALUATED and (origin.checkpoint or origin.initial):
             needs = _as_told(config, origin, needs, arguments)
         return replace(needs, sole_split="predict") if config.command == "predict" else needs
@@ -41,10 +42,11 @@ def trained_needs(config: Config, origin: Origin, needs: DataRequest, arguments:
     needs = replace(_prepared_as(needs, described), task=described["task"], target_scale=described.get("target_scale"))
     same_place = config.data_choice.name == stored["class_path"]
     if stored["class_path"] not in NAMED_DATA:
-        members = unpack_members(origin.checkpoint.get(ImageData.__qualname__, {}))
-        validates = config.command in (*TRAINING, "validate")
+        record = origin.checkpoint.get(ImageData.__qualname__, {})
+        members, validates = unpack_members(record), config.command in (*TRAINING, "validate")
         history = History(described, stored["init_args"], same_place, validates, members, origin.path.stat().st_mtime)
-        needs = replace(needs, history=history, trained_in=Source(stored["class_path"], described.get("columns", {})))
+        trained = Trained.unpack(record, Source(stored["class_path"], described.get("columns", {})))
+        needs = replace(needs, history=history, trained=trained)
     if config.command == "predict" and (origin.data_given or not same_place):
         return replace(needs, sole_split="predict")
     if config.command not in TRAINING and not same_place:

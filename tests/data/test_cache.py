@@ -167,7 +167,6 @@ def test_the_least_recently_used_folder_is_evicted(decoded, monkeypatch):
         for path in Path("cache").rglob("*.*"):
             os.utime(path, (0, path.stat().st_mtime - 10))
     decoded.clear()
-    assert len(list(Path("cache").rglob("*.thumbnails"))) == 3
     assert (read(first), read(third), len(decoded)) == ("cache", "cache", 0)
     assert (read(second), len(decoded)) == ("cache", 12)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image, ImageDraw
 
 from harness import notices
@@ -16,6 +17,7 @@ from harness.data.sources import copies, remaking
 from harness.errors import InputError
 from tests.helpers import RUN, SUBJECTS, run
 
+FIT = f"fit --model {SUBJECTS}:Tiny --data.image_size 8 --batch_size 4 --trainer.max_steps 1 --data.val_fraction 0"
 SIDEWAYS = Image.Exif()
 SIDEWAYS[0x0112] = 6
 
@@ -136,8 +138,7 @@ def test_copies_of_training_images_that_come_after_the_run_are_not_scored(place,
     write("set/train", blotches, 8, ["a.png"])
     rows = [f"{path.relative_to('set')},{path.parent.name}" for path in Path("set").rglob("*.png")]
     Path("set/labels.csv").write_text("\n".join(["image,label", *rows]))
-    fit = f"fit --model {SUBJECTS}:Tiny --data.image_size 8 --batch_size 4 --trainer.max_steps 1 --data.val_fraction 0"
-    run(f"{fit} --data {'set' if place in ('set', 'elsewhere') else 'set/labels.csv'}")
+    run(f"{FIT} --data {'set' if place in ('set', 'elsewhere') else 'set/labels.csv'}")
     if gone:
         shutil.rmtree(gone)
     later = "set" if place == "set" else "later"
@@ -151,35 +152,66 @@ def test_copies_of_training_images_that_come_after_the_run_are_not_scored(place,
         assert len(shown(run(f"predict --resume {RUN}").data, "test")) == 6
 
 
-def test_deleted_training_images_are_known_while_the_cache_lasts_and_named_after_that():
+def test_deleted_training_images_are_known_by_the_checkpoint_alone():
     write("old", blotches, 8, ["a.png"]), write("new", blotches, 8, ["a.png"], first=8)
-    fit = f"fit --model {SUBJECTS}:Tiny --data.image_size 8 --batch_size 4 --trainer.max_steps 1 --data.val_fraction 0"
-    run(f"{fit} --data old")
+    run(f"{FIT} --data old")
     for path in Path("old").glob("*/[0-3]_*"):
         path.unlink()
-    assert load("old").dataset  # which must not make the cache forget them
-    test = f"test --resume {run(f'{fit} --data new --init_from {RUN}').folder} --data later"
-    shutil.rmtree("old"), shutil.rmtree("new")
+    test = f"test --resume {run(f'{FIT} --data new --init_from {RUN}').folder} --data later"
     write("later", blotches, 18, ["lossy.jpg", "nearest.png"])
-    with notices.collected() as messages:
+    for gone in ("new", "old", "cache"):
+        shutil.rmtree(gone)
         assert sorted(shown(run(test).data, "test")) == ["16", "17"]
-        shutil.rmtree("cache")
-        assert len(shown(run(test).data, "test")) == 18 == len(shown(run(test).data, "test"))
-    assert ["16 image(s)" in each for each in messages if "nor in the cache" in each] == [True]
 
 
-def test_a_table_beside_the_runs_shares_its_groups():
+def test_a_copy_of_a_deleted_training_image_is_known_without_its_orientation():
+    write("old", blotches, 8, ["tagged.png"]), write("later", blotches, 4, ["untagged.png"], first=6)
+    run(f"{FIT} --data old")
+    shutil.rmtree("old")
+    assert sorted(shown(run(f"test --resume {RUN} --data later").data, "test")) == ["8", "9"]
+
+
+@pytest.mark.parametrize("way", ["lossy.jpg", "nearest.png"])
+def test_look_alikes_are_scored_only_if_they_can_be_told_from_the_training_images(way):
+    write("set/train", form, 20, ["a.png"]), write("set/test", form, 6, ["a.png"], first=20)
+    write("next", blotches, 4, ["a.png"]), write("later", form, 4, [way], first=18)
+    run(f"{FIT} --data set")
+    test = f"test --resume {run(f'{FIT} --data next --init_from {RUN}').folder} --data later"
+    assert sorted(shown(run(test).data, "test")) == ["20", "21"]
+    shutil.rmtree("set/train")
+    for command in (test, f"{FIT} --data later --init_from {RUN} --data.val_fraction 0.5"):
+        with pytest.raises(InputError, match=r"4 of 4 images may be copies.*set"):
+            run(command)
+    assert len(shown(run(f"{test} --data.keep_copies true").data, "test")) == 4
+    assert len(shown(run(f"test --resume {RUN}").data, "test")) == 6  # the run has compared those
+
+
+def test_a_checkpoint_without_sketches_says_what_cannot_be_checked():
+    write("old", blotches, 8, ["a.png"]), write("later", blotches, 4, ["a.png"], first=6)
+    run(f"{FIT} --data old")
+    checkpoint = torch.load(path := RUN / "checkpoints/last.ckpt", weights_only=False)
+    del checkpoint["ImageData"]["sketches"], checkpoint["ImageData"]["earlier_sources"]
+    torch.save(checkpoint, path), shutil.rmtree("old")
+    with notices.collected() as messages:
+        assert sorted(shown(run(f"test --ckpt_path {path} --data later").data, "test")) == ["8", "9"]
+    assert any("6 image(s)" in each and "no sketch" in each for each in messages)
+
+
+def test_a_group_that_the_weights_trained_on_is_not_scored_in_any_table():
     def table(path, numbers):
-        rows = [f"{Path.cwd()}/set/{'ab'[at % 2]}/{at}_a.png,{'ab'[at % 2]},{at % 20 // 2}" for at in numbers]
+        rows = [f"{Path.cwd()}/set/{'ab'[at % 2]}/{at}_a.png,{'ab'[at % 2]},name{at % 20 // 2}" for at in numbers]
         Path(path).write_text("\n".join(["image,label,patient", *rows]))
 
     write("set", blotches, 32, ["a.png"])
     table("set/train.csv", range(8)), table("set/test.csv", range(24, 32)), table("other.csv", range(24, 32))
-    run(f"fit --model {SUBJECTS}:Tiny --data set/train.csv --batch_size 4 --trainer.max_steps 1 --data.val_fraction 0")
-    assert sorted(shown(run(f"test --resume {RUN} --data set/test.csv").data, "test")) == ["28", "29", "30", "31"]
-    with notices.collected() as messages:
-        assert len(shown(run(f"test --resume {RUN} --data other.csv").data, "test")) == 8
-    assert any("4 row(s) name a group that the weights trained on" in each for each in messages)
+    run(f"{FIT} --data set/train.csv")
+    assert b"name2" not in (RUN / "checkpoints/last.ckpt").read_bytes()
+    for change in (lambda: None, lambda: table("set/train.csv", range(6)), Path("set/train.csv").unlink):
+        change(), shutil.rmtree("cache")
+        for name in ("set/test.csv", "other.csv"):
+            with notices.collected() as messages:
+                assert sorted(shown(run(f"test --resume {RUN} --data {name}").data, "test")) == ["28", "29", "30", "31"]
+            assert any("4 row(s) name a group that the weights trained on" in each for each in messages)
 
 
 def test_what_the_initial_weights_trained_on_is_never_scored():

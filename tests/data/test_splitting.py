@@ -16,6 +16,7 @@ from harness.data.cache.frame import Frame
 from harness.data.interface import DataRequest
 from harness.data.module import ImageData
 from harness.data.sources.holdout import History, Strata, unpack_members
+from harness.data.sources.trained import Source, Trained
 from harness.errors import InputError
 from tests.helpers import write_images
 
@@ -41,7 +42,8 @@ def load(root, run=None, **options):
     if run:
         same = str(root) == run.source
         history = History(run.describe(), {}, same, True, unpack_members(run.state_dict()))
-        needs = DataRequest(classes=CLASSES, sole_split="train" if same else "val", history=history)
+        trained = Trained.unpack(run.state_dict(), Source(run.source, {}))
+        needs = DataRequest(classes=CLASSES, sole_split="train" if same else "val", history=history, trained=trained)
     data = ImageData(str(root), needs, num_workers=0, **{"val_fraction": 0.3, **options})
     assert data.dataset
     return data

@@ -46,7 +46,7 @@ class CacheBudget:
         over_limit, over_disk = sum(sizes.values()) + wanted - limit, wanted + min(wanted, _RESERVE) - free
         excess, spare = max(over_limit, over_disk), entries.keys() - self._in_use
         if excess <= sum(sizes[stem] for stem in spare):
-            for stem in sorted(spare, key=lambda stem: _worth(entries[stem])):
+            for stem in sorted(spare, key=lambda stem: max(status.st_mtime_ns for status in entries[stem].values())):
                 # One that is locked is being filled. One that is only being read lives on as an open file.
                 if excess > 0 and _evicted(self.folder / f"{stem}.lock", list(entries[stem])):
                     excess -= sizes[stem]
@@ -57,11 +57,6 @@ class CacheBudget:
                     f"{needed}, and its disk has {free / GIB:,.1f} GiB free. Set HARNESS_CACHE to another disk"
                 )
             raise CacheFull(f"{needed}, and its limit is {limit / GIB:g} GiB. Raise HARNESS_CACHE_GIB")
-
-
-def _worth(files: dict[Path, os.stat_result]) -> tuple[bool, int]:
-    """Thumbnails go last. They are small, and may be all that is left to know a run's training pictures by."""
-    return any(path.suffix == ".thumbnails" for path in files), max(each.st_mtime_ns for each in files.values())
 
 
 def _evicted(lock: Path, files: list[Path]) -> bool:

@@ -3,8 +3,9 @@
 import hashlib
 from collections import Counter
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ from filelock import FileLock
 from harness.data.cache.budget import CacheBudget, CacheFull
 from harness.data.cache.decoding import FileImages
 from harness.data.cache.frame import Frame
-from harness.data.cache.identity import identify, identity_of, scrambled
+from harness.data.cache.identity import identify, identity_of, positions, scrambled
 from harness.data.cache.pixels import CachedImages
 from harness.data.cache.reading import UnreadableImage, read_picture
 from harness.data.interface import DataRequest
@@ -22,7 +23,9 @@ from harness.data.sources.copies import CACHE_ENTRY, keep_thumbnails, same_pictu
 from harness.data.sources.earlier import Earlier
 from harness.data.sources.holdout import Strata
 from harness.data.sources.listing import Files
+from harness.data.sources.sketches import SKETCH, group_marks
 from harness.data.sources.splitting import Division, Rows, SplitOptions, is_runs_own
+from harness.data.sources.trained import Trained
 from harness.errors import require
 from harness.notices import notice
 
@@ -57,25 +60,22 @@ class Collection:
         self._skip(unopened)
         size = size or usual_size([files.paths[row] for row in self.rows.get("train", _all(self.rows))])
         frame = Frame(size, interpolation=self.needs.interpolation)
-        frames = {name: frame.for_cropping() if crops and name == "train" else frame for name in self.rows}
         parts = self.rows | self._likely_split() if crops else self.rows
-        images, pictures = self._decode_and_compare(parts, {name: frames.get(name, frame) for name in parts})
-        division = Division(self.root, files, identities, pictures, self.rows, self.options, self.needs)
-        self.rows = division.rows
-        if parts.keys() - frames.keys():
+        frames = {name: frame.for_cropping() if crops and name == "train" else frame for name in parts}
+        earlier = Earlier(self.needs.trained if self.needs.scored else Trained(), self.root, identities)
+        images, pictures, sketches = self._decode_and_compare(parts, frames, earlier)
+        division = self._divide(pictures, sketches, earlier)
+        was_guessed, self.rows = parts.keys() - self.rows.keys(), division.rows
+        if was_guessed:
             images["train"] = self._decode(self.rows["train"], frames["train"])
         if division.held_out:
             images["val"] = self._decode(self.rows["val"], frame) if crops else images["train"]
         if self.skipped:
             some = ", ".join(files.paths[row] for row in self.skipped[:3]) + ", ..." * (len(self.skipped) > 3)
             notice(f"Skipped {len(self.skipped)} unreadable image(s): {some}")
-        members = {name: identities[self.rows.get(name, [])] for name in ("train", "val")}
-        members["left_out"] = identities[division.left_out]
-        if len(trained := self.needs.trained_on):
-            members["once"] = np.setdiff1d(trained, members["train"])
         splits = {name: self._split(rows, size, images[name], division.units) for name, rows in self.rows.items()}
-        facts = (self._fingerprint(listed), division.held_out, len(self.skipped), members, files.task)
-        return Dataset(files.classes, splits, *facts, division.left_out_table(), files.columns)
+        facts = (self._fingerprint(listed), division.held_out, len(self.skipped), self._record(division, sketches))
+        return Dataset(files.classes, splits, *facts, files.task, division.left_out_table(), files.columns)
 
     def _likely_split(self) -> Rows:
         """As it will be if there are no copies, so that few images need decoding for both frames."""
@@ -86,10 +86,30 @@ class Collection:
         held = options.held(Strata(identities, options.lots(identities), self.files.labels[pool], self.files.task))
         return {"train": pool[~held], "val": pool[held]} if held.any() else {}
 
-    def _decode_and_compare(self, parts: Rows, frames: dict[str, Frame]) -> tuple[dict[str, Images], np.ndarray]:
-        """Each split's images, and a number for each file that its copies share."""
-        earlier = Earlier(self.needs, self.root, self.identities)
-        thumbnails = bytearray() if earlier.paths or "train" in self.rows else None
+    def _divide(self, numbers: np.ndarray, sketches: np.ndarray, earlier: Earlier) -> Division:
+        identities, options = self.identities, self.options
+        pictures, theirs = np.split(numbers, [len(identities)])
+        draws = not self.needs.history and "val" not in self.rows and (options.folds or options.val_fraction)
+        scorable = [identities[rows] for name, rows in self.rows.items() if name != "train" or draws]
+        copies, fellows = identities[np.isin(pictures, theirs)], earlier.fellows(self.files.groups, identities)
+        likenesses = earlier.likenesses(sketches, scorable, options.keep_copies)
+        seen = np.concatenate([self.needs.trained.identities, copies, fellows, likenesses])
+        return Division(self.root, self.files, identities, pictures, seen, self.rows, options, self.needs)
+
+    def _record(self, division: Division, sketches: np.ndarray) -> dict[str, Any]:
+        identities, groups = self.identities, self.files.groups
+        members = {name: identities[self.rows.get(name, [])] for name in ("train", "val")}
+        if groups:
+            sketches = sketches.copy()
+            sketches["group"] = np.append(group_marks(groups), 0)[positions(sketches["identity"], identities)]
+        trained = self.needs.trained.after(members["train"], sketches, division.cleared())
+        return trained.pack(members | {"left_out": identities[division.left_out]})
+
+    def _decode_and_compare(
+        self, parts: Rows, frames: dict[str, Frame], earlier: Earlier
+    ) -> tuple[dict[str, Images], np.ndarray, np.ndarray]:
+        """Each split's images, and `same_pictures` of today's files followed by the earlier ones."""
+        thumbnails = bytearray() if earlier.has_any or "train" in self.rows else None
         stem, decoded = self.budget.entry(CACHE_ENTRY), {}
         with ExitStack() as held:
             with suppress(OSError):  # other ranks wait here, then find the work done
@@ -99,18 +119,15 @@ class Collection:
                 wanted = _all({name: rows for name, rows in parts.items() if frames[name] == frame})
                 decoded[frame] = self._decode(wanted, frame, thumbnails)
             if thumbnails is None:
-                pictures = np.unique(self.identities, return_inverse=True)[1]
+                pictures, sketches = np.unique(self.identities, return_inverse=True)[1], np.empty(0, SKETCH)
             else:
                 paths, count = [*self.files.paths, *earlier.paths], len(self.identities)
                 files = FileImages(paths, frames.get("train", frame), self.workers, thumbnails)
                 identities = np.concatenate([self.identities, earlier.identities])
                 rows = np.concatenate([_all(self.rows), np.arange(count, len(identities))])
-                numbers = same_pictures(files, identities, rows, stem, *earlier.stems)
-                pictures, theirs = np.split(numbers, [count])
-                copied = self.identities[earlier.copies(pictures, theirs) | earlier.fellows(self.files.groups)]
-                self.needs = replace(self.needs, seen=np.concatenate([np.array(self.needs.seen, np.uint64), copied]))
+                pictures, sketches = same_pictures(files, identities, rows, stem, *earlier.stems)
                 thumbnails.clear()
-        return {name: decoded[frame] for name, frame in frames.items()}, pictures
+        return {name: decoded[frame] for name, frame in frames.items()}, pictures, sketches
 
     def _decode(self, wanted: np.ndarray, frame: Frame, thumbnails: bytearray | None = None) -> Images:
         """Images to predict are read once, so they are not cached."""

@@ -5,6 +5,7 @@ no part of it differs by more than saving would explain. Among look-alikes, such
 also be much nearer than they are. What is left in doubt goes to `remaking`.
 """
 
+import hashlib
 import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -21,9 +22,9 @@ from harness.data.cache.memos import load_memo, save_memo
 from harness.data.cache.reading import read_picture
 from harness.data.cache.thumbnails import SIDE, THUMBNAIL, chunks, shrunk
 from harness.data.sources.remaking import CANDIDATES, LEAST_RATIO, Pictures, Suspects, remade_pairs
+from harness.data.sources.sketches import SKETCH, sketches_of
 
-CACHE_ENTRY = "copies-v3"  # a change to the thumbnails, the search or its results raises the number
-UNKNOWN = -1
+CACHE_ENTRY = "copies-v4"  # a change to the thumbnails, the search or its results raises the number
 _COMPONENTS = 16
 _NEIGHBOURS = 12
 _THREADS = min(8, os.cpu_count() or 1)
@@ -38,31 +39,33 @@ _MOST_COPIES = 50  # more than this, all but equal, are look-alikes that differ 
 _LEAST_RANGE = 8  # a blank picture has nothing to be known by
 
 
-def same_pictures(files: FileImages, identities: np.ndarray, rows: np.ndarray, stem: Path, *others: Path) -> np.ndarray:
-    """A number for each file, which those of `rows` that show one picture share.
+def same_pictures(
+    files: FileImages, identities: np.ndarray, rows: np.ndarray, stem: Path, *others: Path
+) -> tuple[np.ndarray, np.ndarray]:
+    """A number for each file, which those of `rows` that show one picture share, and their SKETCH records.
 
-    The cache keeps it under `stem`. The `others` may hold thumbnails of these files too. A file that has gone has an
-    empty path, and is UNKNOWN if no thumbnail is left of it either.
+    The cache keeps both under `stem`. The `others` may hold thumbnails of these files too.
     """
     distinct, first = np.unique(identities[rows], return_index=True)
-    paths = [files.paths[row] for row in rows[first]]
-    gone = np.array([not path for path in paths])
-    keys, numbers = np.frombuffer(load_memo(stem.with_suffix(".pictures")), np.int64).reshape(2, -1)
-    if not np.array_equal(keys, wanted := distinct.view(np.int64) ^ gone):
+    key, memo = hashlib.sha256(distinct.data).digest(), load_memo(stem.with_suffix(".pictures"))
+    if memo[: len(key)] == key:
+        numbers = np.frombuffer(memo, np.int32, len(distinct), len(key))
+        sketches = np.frombuffer(memo, SKETCH, offset=len(key) + numbers.nbytes)
+    else:
         memos = [each.with_suffix(".thumbnails") for each in (stem, *others)]
-        thumbnails, order = _thumbnails(files, distinct, np.where(gone, -1, rows[first]), memos)
+        thumbnails, order = _thumbnails(files, distinct, rows[first], memos)
         owners = positions(thumbnails["identity"], distinct)
 
         def read(place: int) -> Image.Image:
-            picture, as_stored = read_picture(paths[owners[place]]), thumbnails["view"][place]
+            picture, as_stored = read_picture(files.paths[rows[first[owners[place]]]]), thumbnails["view"][place]
             return picture.stored.convert("RGB") if as_stored else picture.srgb(picture.upright(picture.stored))
 
-        numbers = joined(len(distinct), owners[copy_pairs(Pictures(thumbnails, gone[owners], read), order)])
-        numbers[gone & ~np.isin(distinct, thumbnails["identity"])] = UNKNOWN
-        save_memo(stem.with_suffix(".pictures"), [np.stack([wanted, numbers]).tobytes()])
+        numbers = joined(len(distinct), owners[copy_pairs(Pictures(thumbnails, read), order)])
+        sketches = np.concatenate([sketches_of(thumbnails[some]) for some in chunks(order)])
+        save_memo(stem.with_suffix(".pictures"), [key, numbers.astype(np.int32).tobytes(), sketches.tobytes()])
     pictures = len(distinct) + np.arange(len(identities))
     pictures[rows] = numbers[np.searchsorted(distinct, identities[rows])]
-    return pictures
+    return pictures, sketches
 
 
 def keep_thumbnails(stem: Path, unsaved: bytearray | None) -> None:
@@ -81,22 +84,20 @@ def _thumbnails(
 ) -> tuple[np.ndarray, ...]:
     """Records, and the places of those that have these identities, in an order that depends on nothing else.
 
-    The first memo gains them, and loses none: a run may have trained on a file that has gone since.
+    The first memo is left with just those.
     """
     made = files.thumbnails
     assert made is not None
-    made += load_memo(memos[0])
-    own = len(made) // THUMBNAIL.itemsize
-    for memo in memos[1:]:
+    for memo in memos:
         made += load_memo(memo)
-    missing = rows[(rows >= 0) & ~np.isin(identities, np.frombuffer(made, THUMBNAIL)["identity"])]
+    missing = rows[~np.isin(identities, np.frombuffer(made, THUMBNAIL)["identity"])]
     for _ in files.survey(np.sort(missing), skip_corrupt=False) if len(missing) else ():
         pass
     records = np.frombuffer(made, THUMBNAIL)
     order = np.unique(records["identity"] ^ records["view"], return_index=True)[1]
-    wanted = np.isin(records["identity"][order], identities)
-    save_memo(memos[0], (records[some].tobytes() for some in chunks(order[wanted | (order < own)])))
-    return records, order[wanted]
+    order = order[np.isin(records["identity"][order], identities)]
+    save_memo(memos[0], (records[some].tobytes() for some in chunks(order)))
+    return records, order
 
 
 def copy_pairs(pictures: Pictures, places: np.ndarray) -> np.ndarray:

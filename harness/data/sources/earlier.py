@@ -1,6 +1,6 @@
 """The images that weights trained on and that today's data lacks, so that their copies and groups are not scored.
 
-A checkpoint may be shared, so it holds only their identities: any likeness that found copies would show the pictures.
+They are looked for where they were. One that has gone from there is known by its sketch.
 """
 
 from contextlib import suppress
@@ -9,58 +9,83 @@ from pathlib import Path
 import numpy as np
 
 from harness.data.cache.budget import CacheBudget
-from harness.data.cache.identity import identify, positions
-from harness.data.interface import DataRequest, Source
-from harness.data.sources.copies import CACHE_ENTRY, UNKNOWN
+from harness.data.cache.identity import identify
+from harness.data.sources.copies import CACHE_ENTRY
 from harness.data.sources.listing import folder_files
 from harness.data.sources.locating import find_images
 from harness.data.sources.sheet import read_sheet
+from harness.data.sources.sketches import group_marks, matches
 from harness.data.sources.table import read_groups
-from harness.errors import InputError
+from harness.data.sources.trained import Source, Trained
+from harness.errors import InputError, require
 from harness.notices import notice, silenced
+
+_MOST_IN_DOUBT = 0.05  # of a split. To leave out more of its typical pictures would bend the score
 
 
 class Earlier:
     """
     Attributes:
-        paths: Where the run's data has them now. That of one that has gone is empty.
-        stems: Of their thumbnails in the cache, unless that is today's own.
+        identities: Of those that were found, with their `paths`.
+        stems: Of their thumbnails in the cache.
+        has_any: Whether there are such images at all, found or not.
     """
 
-    def __init__(self, needs: DataRequest, root: Path, present: np.ndarray) -> None:
-        self.identities = np.setdiff1d(needs.trained_on, present) if needs.scored else present[:0]
-        self.paths, self.stems, self._groups = [""] * len(self.identities), list[Path](), set[str]()
-        self._root, self._source = root, needs.trained_in or Source(str(root), {})
-        if self.paths and (place := Path(self._source.path)) != root:
-            (paths, groups), budget = _listed(self._source), CacheBudget(place)
-            rows = positions(self.identities, identify(paths, budget.entry("files").with_suffix(".identities")))
-            self.paths, self.stems = [paths[row] if row >= 0 else "" for row in rows], [budget.entry(CACHE_ENTRY)]
-            self._groups = {groups[row] for row in rows if row >= 0 and groups}
+    def __init__(self, trained: Trained, root: Path, present: np.ndarray) -> None:
+        self._trained, self._gone, self._groups = trained, np.setdiff1d(trained.identities, present), set[str]()
+        self.identities, self.paths, self.stems = present[:0], list[str](), list[Path]()
+        self.has_any = bool(len(self._gone))
+        for source in trained.sources:
+            if len(self._gone) and (place := Path(source.path)) != root:
+                (paths, groups), budget = _listed(source), CacheBudget(place)
+                identities = identify(paths, budget.entry("files").with_suffix(".identities"))
+                rows = np.flatnonzero(np.isin(identities, self._gone))
+                self.identities = np.concatenate([self.identities, identities[rows]])
+                self._gone = np.setdiff1d(self._gone, identities)
+                self.paths += [paths[row] for row in rows]
+                self._groups |= {groups[row] for row in rows if groups}
+                self.stems.append(budget.entry(CACHE_ENTRY))
+        self._sketches = trained.sketches[np.isin(trained.sketches["identity"], self._gone)]
 
-    def copies(self, pictures: np.ndarray, own: np.ndarray) -> np.ndarray:
-        """Marks today's images that show one of these. Both are numbered by `same_pictures`."""
-        if unknown := (own == UNKNOWN).sum():
+    def fellows(self, groups: list[str], identities: np.ndarray) -> np.ndarray:
+        """Today's identities that share a group with one of these. A name means one group in every table."""
+        if not (groups and self.has_any):
+            return identities[:0]
+        marked = np.isin(group_marks(groups), self._sketches["group"]) & ~np.isin(identities, self._trained.cleared)
+        shared = (marked | [group in self._groups for group in groups]) & ~np.isin(identities, self._trained.identities)
+        if shared.any():
             notice(
-                f"{unknown:,} image(s) that the weights trained on are neither in {self._source.path} nor in the "
-                "cache, so only their exact copies can be kept out of the score."
+                f"{shared.sum():,} row(s) name a group that the weights trained on in {self._places}, such as "
+                f"'{groups[shared.argmax()]}'. If those are other groups, give them other names."
             )
-        return np.isin(pictures, own)
+        return identities[shared]
 
-    def fellows(self, groups: list[str]) -> np.ndarray | bool:
-        """Marks today's images that share a group with one of these."""
-        source = self._source
-        if not (groups and source.columns.get("group_column")):
-            return False
-        if gone := self.paths.count(""):
-            notice(f"The groups of {gone:,} image(s) that the weights trained on are not in {source.path} to check.")
-        shared = np.array([group in self._groups for group in groups])
-        if Path(source.path).parent == self._root.parent or not shared.any():
-            return shared
-        notice(
-            f"{shared.sum():,} row(s) name a group that the weights trained on in {source.path}. They are taken for "
-            "other groups, since that table is in another folder. If they are the same, put this one beside it."
-        )
-        return False
+    def likenesses(self, sketches: np.ndarray, splits: list[np.ndarray], keep_copies: bool) -> np.ndarray:
+        """Those identities of the splits that are taken for copies of an image that has gone."""
+        trained, gone = self._trained, self._gone
+        if not (len(gone) and splits):
+            return gone[:0]
+        unknown = np.setdiff1d(np.concatenate(splits), np.append(trained.identities, trained.cleared))
+        if len(unknown) and (bare := len(np.setdiff1d(gone, trained.sketches["identity"]))):
+            notice(
+                f"{bare:,} image(s) that the weights trained on are no longer in {self._places}, and an earlier "
+                "release kept no sketch of them. Only their exact copies can be kept out of the score."
+            )
+        possible, sure = matches(sketches[np.isin(sketches["identity"], unknown)], self._sketches, trained.sketches)
+        if keep_copies:
+            return sure
+        for split in splits:
+            doubtful = np.isin(split, np.setdiff1d(possible, sure)).sum()
+            require(
+                doubtful <= _MOST_IN_DOUBT * len(split),
+                f"{doubtful:,} of {len(split):,} images may be copies of ones that the weights trained on, which are "
+                f"no longer in {self._places} to compare with. Put those back, or pass --data.keep_copies true.",
+            )
+        return possible
+
+    @property
+    def _places(self) -> str:
+        return " or ".join(source.path for source in self._trained.sources)
 
 
 def _listed(source: Source) -> tuple[list[str], list[str]]:

@@ -27,7 +27,7 @@ class History:
         options: Its --data.* options.
         same_place: Its --data is today's.
         validates: Today's command needs the validation set.
-        members: Its `Dataset.identities`. A checkpoint of weights alone has none.
+        members: The identities of its `train`, `val` and `left_out` images. Weights alone have none.
         saved_at: When its file was written, as a timestamp.
     """
 
@@ -37,11 +37,6 @@ class History:
     validates: bool
     members: dict[str, np.ndarray] = field(default_factory=dict)
     saved_at: float = 0.0
-
-
-def trained_on(members: dict[str, np.ndarray]) -> np.ndarray:
-    """The identities of all images that a run has ever trained on."""
-    return np.concatenate([members.get(name, np.empty(0, np.uint64)) for name in ("train", "once")])
 
 
 def pack_members(identities: dict[str, np.ndarray]) -> dict[str, Any]:

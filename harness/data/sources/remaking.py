@@ -29,15 +29,9 @@ _R = Image.Resampling
 
 
 class Pictures(NamedTuple):
-    """A picture is known by its place in the THUMBNAIL records.
-
-    Attributes:
-        gone: Marks those whose file is no longer there.
-        read: Gives any other in RGB.
-    """
+    """A picture is known by its place in the THUMBNAIL records, and `read` gives it in RGB."""
 
     thumbnails: np.ndarray
-    gone: np.ndarray
     read: Callable[[int], Image.Image]
 
 
@@ -107,14 +101,10 @@ def _features(records: np.ndarray, grid: int) -> np.ndarray:
 
 
 def _confirmed(pictures: Pictures, suspects: Suspects, groups: np.ndarray) -> list[tuple[int, int]]:
-    likely, gone, pairs, failures = _are_likely(pictures.thumbnails, suspects), pictures.gone, [], 0
+    likely, pairs, failures = _are_likely(pictures.thumbnails, suspects), [], 0
     for at in np.lexsort([suspects.doubts, ~likely]):
         place, candidates = suspects.places[at], suspects.originals[at]
-        readable = candidates[(candidates >= 0) & ~gone[candidates] & ~gone[place]]
-        if likely[at] and candidates[0] not in readable:  # the thumbnails are all that is left
-            original = candidates[0]
-        else:
-            original = _original(pictures, place, readable, groups) if len(readable) else None
+        original = _original(pictures, place, candidates[candidates >= 0], groups)
         pairs += [] if original is None else [(place, original)]
         if (failures := failures + 1 if original is None and not likely[at] else 0) == _PATIENCE:
             break

@@ -66,6 +66,7 @@ class Division:
     """
     Args:
         pictures: A number for each file, which copies share.
+        seen: The identities whose picture or group is known to be one that the weights trained on.
 
     Attributes:
         held_out: Whether val was taken from the training images.
@@ -79,6 +80,7 @@ class Division:
         files: Files,
         identities: np.ndarray,
         pictures: np.ndarray,
+        seen: np.ndarray,
         rows: Rows,
         options: SplitOptions,
         needs: DataRequest,
@@ -90,7 +92,7 @@ class Division:
         if files.groups:
             groups = np.unique(files.groups, return_inverse=True)[1] + pictures.max() + 1
             self.units = joined(groups.max() + 1, np.column_stack([pictures, groups]))[pictures]
-        self.trained = np.isin(self.units, self.units[np.isin(identities, needs.trained_on)])
+        self.trained = np.isin(self.units, self.units[np.isin(identities, seen)])
         if history and not history.members:  # other settings would draw from what it trained on
             self.options = SplitOptions(**{name: history.options.get(name, now) for name, now in vars(options).items()})
         if "train" in rows:
@@ -144,8 +146,8 @@ class Division:
             held &= ~self.trained[pool]
             require(
                 held.any(),
-                "The initial weights were trained on every image that could be held out. Give other images to validate "
-                "on, or pass --data.val_fraction 0 or --data.keep_copies true.",
+                "The initial weights were trained on every image that could be held out, or on its picture or group. "
+                "Give other images to validate on, or pass --data.val_fraction 0 or --data.keep_copies true.",
             )
         if not held.any():
             notice("Nothing can be held out, since no class has two pictures or groups. Add images, or a val set.")
@@ -174,6 +176,12 @@ class Division:
                 f"{self.files.paths[rows[leaving][0]]}."
             )
         return rows[~leaving]
+
+    def cleared(self) -> np.ndarray:
+        """As `Trained.cleared`."""
+        trained = self.trained | np.isin(self.units, self.units[self.rows.get("train", _NONE)])
+        scored = np.concatenate([self.rows.get(name, _NONE) for name in ("val", "test")])
+        return self.identities[_NONE if self.options.keep_copies else scored[~trained[scored]]]
 
     def left_out_table(self) -> list[tuple[str, str, str, str]]:
         """As `Dataset.left_out`."""
