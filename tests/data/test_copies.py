@@ -12,8 +12,8 @@ from PIL import Image, ImageDraw
 
 from harness import notices
 from harness.data.cache.frame import Frame
+from harness.data.copies import pictures, suspects
 from harness.data.module import ImageData
-from harness.data.sources import copies, remaking
 from harness.errors import InputError
 from tests.helpers import RUN, SUBJECTS, run
 
@@ -113,8 +113,8 @@ def test_unsmoothed_and_tiny_copies_are_found_and_other_pictures_shrunk_alike_ar
 
 def test_few_files_are_read_again_where_sizes_differ_but_none_is_a_copy(monkeypatch):
     write("set", speckles, 150, ["first.png"]), write("set", speckles, 150, ["nearest.png"], first=150)
-    paths, read = [], copies.read_picture
-    monkeypatch.setattr(copies, "read_picture", lambda path: paths.append(path) or read(path))
+    paths, read = [], pictures.read_picture
+    monkeypatch.setattr(pictures, "read_picture", lambda path: paths.append(path) or read(path))
     assert shown(load(), "val").total() == 30 and len(paths) <= 160
 
 
@@ -126,7 +126,7 @@ def test_a_likely_copy_is_tried_however_many_edited_pictures_are_likelier(monkey
         smooth = np.asarray(blotches(random)) * 0.5
         return Image.fromarray((smooth + 127 * random.integers(0, 2, (60, 70, 1))).astype(np.uint8))
 
-    monkeypatch.setattr(remaking, "_SMALL_SET", 0)
+    monkeypatch.setattr(suspects, "_SMALL_SET", 0)
     write("set/val", blotches, 50, ["first.png"]), write("set/train", darkened, 50, ["dark.png"])
     write("set/val", grainy, 1, ["first.png"], first=50), write("set/train", grainy, 1, ["nearest.png"], first=50)
     assert [Path(row[0]).name for row in load().dataset.left_out] == ["50_nearest.png"]
@@ -263,7 +263,7 @@ def test_a_cached_run_compares_nothing_and_a_new_file_is_decoded_alone(monkeypat
     first, decoded, read = shown(load(), "val"), [], Frame.read
     monkeypatch.setattr(Frame, "read", lambda frame, path: decoded.append(path) or read(frame, path))
     with monkeypatch.context() as patch:
-        patch.delattr(copies, "copy_pairs")
+        patch.delattr(pictures, "copy_pairs")
         assert shown(load(), "val") == first and not decoded
     write("set", blotches, 1, ["half.png"], first=int(min(first)))
     assert set(shown(load(), "val").values()) <= {2, 3} and len(decoded) == 1

@@ -17,13 +17,13 @@ from harness.data.cache.frame import Frame
 from harness.data.cache.identity import identify, identity_of, positions, scrambled
 from harness.data.cache.pixels import CachedImages
 from harness.data.cache.reading import UnreadableImage, read_picture
+from harness.data.copies.pictures import CACHE_ENTRY, keep_thumbnails, same_pictures
+from harness.data.copies.sketches import SKETCH, group_marks
 from harness.data.interface import DataRequest
 from harness.data.samples import Dataset, Images, Split
-from harness.data.sources.copies import CACHE_ENTRY, keep_thumbnails, same_pictures
 from harness.data.sources.earlier import Earlier
 from harness.data.sources.holdout import Strata
 from harness.data.sources.listing import Files
-from harness.data.sources.sketches import SKETCH, group_marks
 from harness.data.sources.splitting import Division, Rows, SplitOptions, is_runs_own
 from harness.data.sources.trained import Trained
 from harness.errors import require

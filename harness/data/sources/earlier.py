@@ -10,11 +10,11 @@ import numpy as np
 
 from harness.data.cache.budget import CacheBudget
 from harness.data.cache.identity import identify
-from harness.data.sources.copies import CACHE_ENTRY
+from harness.data.copies.pictures import CACHE_ENTRY
+from harness.data.copies.sketches import group_marks, matches
 from harness.data.sources.listing import folder_files
 from harness.data.sources.locating import find_images
 from harness.data.sources.sheet import read_sheet
-from harness.data.sources.sketches import group_marks, matches
 from harness.data.sources.table import read_groups
 from harness.data.sources.trained import Source, Trained
 from harness.errors import InputError, require

@@ -7,9 +7,9 @@ import numpy as np
 
 from harness.checkpoint import migrations
 from harness.data.cache.identity import positions, scrambled
+from harness.data.copies.pictures import joined
 from harness.data.interface import DataRequest
 from harness.data.samples import share_by_position
-from harness.data.sources.copies import joined
 from harness.data.sources.holdout import History, Strata, recall
 from harness.data.sources.listing import Files
 from harness.errors import require

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from harness.data.copies.sketches import SKETCH
 from harness.data.sources.holdout import pack_members, unpack_members
-from harness.data.sources.sketches import SKETCH
 
 _NONE = np.empty(0, np.uint64)
 

@@ -1,30 +1,20 @@
-"""Finding files that show one picture: saved anew, resized, converted or re-tagged.
+"""Comparing each picture with its nearest neighbours, which a k-d tree over the thumbnails' principal components gives.
 
-A k-d tree over the thumbnails' principal components gives each picture's nearest neighbours. A neighbour is a copy if
-no part of it differs by more than saving would explain. Among look-alikes, such as digits or scanned forms, it must
-also be much nearer than they are. What is left in doubt goes to `remaking`.
+A neighbour is a copy if no part of it differs by more than saving would explain. Among look-alikes, such as digits or
+scanned forms, it must also be much nearer than they are.
 """
 
-import hashlib
 import os
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-from PIL import Image
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 from scipy.spatial import KDTree
 
-from harness.data.cache.decoding import FileImages
-from harness.data.cache.identity import positions
-from harness.data.cache.memos import load_memo, save_memo
-from harness.data.cache.reading import read_picture
-from harness.data.cache.thumbnails import SIDE, THUMBNAIL, chunks, shrunk
-from harness.data.sources.remaking import CANDIDATES, LEAST_RATIO, Pictures, Suspects, remade_pairs
-from harness.data.sources.sketches import SKETCH, sketches_of
+from harness.data.cache.thumbnails import SIDE, chunks, shrunk
 
-CACHE_ENTRY = "copies-v4"  # a change to the thumbnails, the search or its results raises the number
+LEAST_RATIO = 1.2  # of an original's side to its copy's
+CANDIDATES = 4
 _COMPONENTS = 16
 _NEIGHBOURS = 12
 _THREADS = min(8, os.cpu_count() or 1)
@@ -35,88 +25,24 @@ _SURE_LEVELS = 3.0
 _MOST_LEVELS, _MOST_SHARE = 4.0, 0.12
 _SHARE_OF_LOOK_ALIKES, _SHARE_IF_RESIZED = 0.3, 0.5
 _MOST_TINT, _TINT_IF_TINY = 12, 3000  # lossy formats store colour at half the size, which tells on few pixels
-_MOST_COPIES = 50  # more than this, all but equal, are look-alikes that differ in small print
-_LEAST_RANGE = 8  # a blank picture has nothing to be known by
 
 
-def same_pictures(
-    files: FileImages, identities: np.ndarray, rows: np.ndarray, stem: Path, *others: Path
-) -> tuple[np.ndarray, np.ndarray]:
-    """A number for each file, which those of `rows` that show one picture share, and their SKETCH records.
-
-    The cache keeps both under `stem`. The `others` may hold thumbnails of these files too.
+class Suspects(NamedTuple):
     """
-    distinct, first = np.unique(identities[rows], return_index=True)
-    key, memo = hashlib.sha256(distinct.data).digest(), load_memo(stem.with_suffix(".pictures"))
-    if memo[: len(key)] == key:
-        numbers = np.frombuffer(memo, np.int32, len(distinct), len(key))
-        sketches = np.frombuffer(memo, SKETCH, offset=len(key) + numbers.nbytes)
-    else:
-        memos = [each.with_suffix(".thumbnails") for each in (stem, *others)]
-        thumbnails, order = _thumbnails(files, distinct, rows[first], memos)
-        owners = positions(thumbnails["identity"], distinct)
-
-        def read(place: int) -> Image.Image:
-            picture, as_stored = read_picture(files.paths[rows[first[owners[place]]]]), thumbnails["view"][place]
-            return picture.stored.convert("RGB") if as_stored else picture.srgb(picture.upright(picture.stored))
-
-        numbers = joined(len(distinct), owners[copy_pairs(Pictures(thumbnails, read), order)])
-        sketches = np.concatenate([sketches_of(thumbnails[some]) for some in chunks(order)])
-        save_memo(stem.with_suffix(".pictures"), [key, numbers.astype(np.int32).tobytes(), sketches.tobytes()])
-    pictures = len(distinct) + np.arange(len(identities))
-    pictures[rows] = numbers[np.searchsorted(distinct, identities[rows])]
-    return pictures, sketches
-
-
-def keep_thumbnails(stem: Path, unsaved: bytearray | None) -> None:
-    """Those of a decode that was interrupted, so that it can go on from there."""
-    if unsaved:
-        save_memo(memo := stem.with_suffix(".thumbnails"), [unsaved, load_memo(memo)])
-
-
-def joined(count: int, pairs: np.ndarray) -> np.ndarray:
-    """A number for each of `count` things, which those that the pairs connect share."""
-    return connected_components(coo_array((np.ones(len(pairs)), pairs.T), shape=(count, count)), directed=False)[1]
-
-
-def _thumbnails(
-    files: FileImages, identities: np.ndarray, rows: np.ndarray, memos: list[Path]
-) -> tuple[np.ndarray, ...]:
-    """Records, and the places of those that have these identities, in an order that depends on nothing else.
-
-    The first memo is left with just those.
+    Attributes:
+        originals: The larger pictures that are most like each, filled up with -1.
+        doubts: The distance of the first of those, as a share of that of pictures further off.
     """
-    made = files.thumbnails
-    assert made is not None
-    for memo in memos:
-        made += load_memo(memo)
-    missing = rows[~np.isin(identities, np.frombuffer(made, THUMBNAIL)["identity"])]
-    for _ in files.survey(np.sort(missing), skip_corrupt=False) if len(missing) else ():
-        pass
-    records = np.frombuffer(made, THUMBNAIL)
-    order = np.unique(records["identity"] ^ records["view"], return_index=True)[1]
-    order = order[np.isin(records["identity"][order], identities)]
-    save_memo(memos[0], (records[some].tobytes() for some in chunks(order)))
-    return records, order
+
+    places: np.ndarray
+    originals: np.ndarray
+    doubts: np.ndarray
+
+    def only(self, chosen: np.ndarray) -> "Suspects":
+        return Suspects(*(each[chosen] for each in self))
 
 
-def copy_pairs(pictures: Pictures, places: np.ndarray) -> np.ndarray:
-    """Pairs of these places, of shape (count, 2)."""
-    thumbnails = pictures.thumbnails
-    ranges = [np.ptp(thumbnails["grey"][some], axis=(1, 2)) for some in chunks(places)]
-    marked = places[np.concatenate(ranges or [[]]) >= _LEAST_RANGE]
-    if len(marked) < 2:
-        return np.empty((0, 2), np.int64)
-    found, near_misses = _search(thumbnails, marked)
-    groups = joined(len(thumbnails), found[:, :2])
-    pairs = found[(np.bincount(groups)[groups[found[:, 0]]] <= _MOST_COPIES) | (found[:, 2] == 1), :2]
-    remade = remade_pairs(pictures, marked, joined(len(thumbnails), pairs), near_misses)
-    small, large = thumbnails["side"][pairs].T
-    superseded = np.isin(pairs[:, 0], remade[:, 0]) & (large >= LEAST_RATIO * small)
-    return np.concatenate([pairs[~superseded], remade])
-
-
-def _search(thumbnails: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, Suspects]:
+def search(thumbnails: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, Suspects]:
     """Tries each picture against those of its nearest neighbours that are no smaller.
 
     It returns `_copies_among` them, and the near misses for `remade_pairs`.

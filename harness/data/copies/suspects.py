@@ -1,53 +1,21 @@
 """Finding copies that thumbnails cannot vouch for: tiny ones, and those that were shrunk without smoothing.
 
-The larger file is read again and shrunk in each usual way, to see whether one of them gives the smaller. That is dear,
-so it is done for every likely suspect, but for the others only while they turn out to be copies.
+To remake one from its original is dear. So that is done for every likely suspect, but for the others only while they
+turn out to be copies.
 """
 
-import math
-from collections.abc import Callable, Iterator
 from functools import reduce
-from typing import NamedTuple
 
 import numpy as np
-import torch
-from PIL import Image
-from torch.nn.functional import adaptive_avg_pool2d
 
 from harness.data.cache.thumbnails import SIDE, chunks, shrunk
+from harness.data.copies.neighbours import CANDIDATES, LEAST_RATIO, Suspects
+from harness.data.copies.remaking import TINY_SIDE, Pictures, original_of
 
-LEAST_RATIO = 1.2  # of an original's side to its copy's
 _LEAST_SIDE, _MOST_SIDE = 3, 512  # beyond that, thumbnails average out what shrinking did
-_TINY_SIDE = 12  # under it, different pictures often come out alike
-CANDIDATES = 4
 _MOST_DOUBT = 0.5  # of a likely suspect
 _PATIENCE = 32  # other suspects in a row that are no copies
-# What saving may change in the mean of a block: some levels, and a share of the range that falls with its side.
-_LEVELS, _SHARES, _COLOUR_LEVELS = 3, {1: 0.4, 2: 0.12, 4: 0.04}, 10
 _SMALL_SET, _MOST_AT_ONCE, _COMMON = 10_000, 4096, 0.01
-_R = Image.Resampling
-
-
-class Pictures(NamedTuple):
-    """A picture is known by its place in the THUMBNAIL records, and `read` gives it in RGB."""
-
-    thumbnails: np.ndarray
-    read: Callable[[int], Image.Image]
-
-
-class Suspects(NamedTuple):
-    """
-    Attributes:
-        originals: The larger pictures that are most like each, filled up with -1.
-        doubts: The distance of the first of those, as a share of that of pictures further off.
-    """
-
-    places: np.ndarray
-    originals: np.ndarray
-    doubts: np.ndarray
-
-    def only(self, chosen: np.ndarray) -> "Suspects":
-        return Suspects(*(each[chosen] for each in self))
 
 
 def remade_pairs(pictures: Pictures, places: np.ndarray, groups: np.ndarray, near_misses: Suspects) -> np.ndarray:
@@ -55,7 +23,7 @@ def remade_pairs(pictures: Pictures, places: np.ndarray, groups: np.ndarray, nea
     thumbnails = pictures.thumbnails
     sides, largest = thumbnails["side"][places], np.zeros(len(groups))
     np.maximum.at(largest, groups[places], sides)
-    unsettled = (largest[groups[places]] < LEAST_RATIO * sides) | (sides < _TINY_SIDE)
+    unsettled = (largest[groups[places]] < LEAST_RATIO * sides) | (sides < TINY_SIDE)
     suspects = places[unsettled & (sides >= _LEAST_SIDE) & (sides <= min(_MOST_SIDE, sides.max() / LEAST_RATIO))]
     pairs = _confirmed(pictures, near_misses.only(np.isin(near_misses.places, suspects)), groups)
     suspects = suspects[~np.isin(suspects, [copy for copy, _ in pairs])]
@@ -104,7 +72,7 @@ def _confirmed(pictures: Pictures, suspects: Suspects, groups: np.ndarray) -> li
     likely, pairs, failures = _are_likely(pictures.thumbnails, suspects), [], 0
     for at in np.lexsort([suspects.doubts, ~likely]):
         place, candidates = suspects.places[at], suspects.originals[at]
-        original = _original(pictures, place, candidates[candidates >= 0], groups)
+        original = original_of(pictures, place, candidates[candidates >= 0], groups)
         pairs += [] if original is None else [(place, original)]
         if (failures := failures + 1 if original is None and not likely[at] else 0) == _PATIENCE:
             break
@@ -121,57 +89,3 @@ def _are_likely(thumbnails: np.ndarray, suspects: Suspects) -> np.ndarray:
         contrast = np.hypot(4 * own[:, :16].std(axis=1), np.linalg.norm(own[:, 16:], axis=1))
         likely[some] = np.linalg.norm(own - other, axis=1) < 2 + (100 + 4 * contrast) / thumbnails["side"][places[0]]
     return likely
-
-
-def _original(pictures: Pictures, place: int, candidates: np.ndarray, groups: np.ndarray) -> int | None:
-    """The one whose remake agrees with the copy, and is far nearer than any other picture's that could."""
-    copy = pictures.read(place)
-    is_tiny, pixels, luma, tried = min(copy.size) < _TINY_SIDE, _luma_and_chroma(copy), _lumas([copy]), []
-    for candidate in candidates.tolist():
-        remakes = list(_remakes(pictures.read(candidate), *copy.size))
-        errors = np.square(_lumas(remakes) - luma).sum(axis=1)
-        nearest = _luma_and_chroma(remakes[errors.argmin()]) - pixels
-        if not is_tiny and not nearest.any():
-            return candidate
-        tried.append((np.linalg.norm(nearest[0]), _is_lossy_error(nearest, np.ptp(pixels[0])), candidate))
-    (error, agrees, best), *others = sorted(tried)
-    rivals = [each for each, could, other in others if (could or is_tiny) and groups[other] != groups[best]]
-    return best if agrees and all(2 * error < each for each in rivals) else None
-
-
-def _remakes(image: Image.Image, width: int, height: int) -> Iterator[Image.Image]:
-    """As Pillow, OpenCV, torch and a slice such as [::2] shrink it."""
-
-    def sampled(across: float, down: float, within: float, method: _R) -> Image.Image:
-        left, top = ((within - 0.5) * step + 1e-3 for step in (across, down))
-        return image.transform((width, height), Image.Transform.AFFINE, (across, 0, left, 0, down, top), method)
-
-    steps = (image.width / width, image.height / height)
-    yield image.resize((width, height), _R.NEAREST)
-    yield sampled(*steps, 0, _R.NEAREST)
-    yield sampled(stride := math.ceil(max(steps)), stride, 0, _R.NEAREST)
-    yield sampled(*steps, 0.5, _R.BILINEAR)
-    for method in (_R.BICUBIC, _R.BILINEAR, _R.LANCZOS, _R.BOX):
-        yield image.resize((width, height), method)
-
-
-def _lumas(images: list[Image.Image]) -> np.ndarray:
-    """A row for each."""
-    levels = np.frombuffer(b"".join(image.convert("L").tobytes() for image in images), np.uint8)
-    return levels.reshape(len(images), -1).astype(np.float32)
-
-
-def _luma_and_chroma(image: Image.Image) -> np.ndarray:
-    return np.asarray(image.convert("YCbCr"), np.float32).transpose(2, 0, 1)
-
-
-def _is_lossy_error(difference: np.ndarray, span: float) -> bool:
-    """A lossy format's errors cancel over a few pixels, and what tells two pictures apart does not."""
-    planes = torch.from_numpy(difference)
-
-    def largest(values: torch.Tensor, block: int) -> float:
-        rows, columns = (max(1, side // block) for side in values.shape[1:])
-        return adaptive_avg_pool2d(values, (rows, columns)).abs().max().item()
-
-    in_grey = all(largest(planes[:1], block) <= _LEVELS + share * span for block, share in _SHARES.items())
-    return in_grey and largest(planes[1:], 16) <= _COLOUR_LEVELS

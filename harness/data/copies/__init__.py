@@ -1,0 +1,1 @@
+"""Which files show one picture."""
