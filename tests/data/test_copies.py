@@ -12,7 +12,7 @@ from PIL import Image, ImageDraw
 
 from harness import notices
 from harness.data.cache.frame import Frame
-from harness.data.copies import pictures, suspects
+from harness.data.copies import crowds, pictures, suspects
 from harness.data.module import ImageData
 from harness.errors import InputError
 from tests.helpers import RUN, SUBJECTS, run
@@ -52,6 +52,7 @@ SHRINKING = {
     "half.png": lambda image: image.resize((image.width // 2, image.height // 2)),
     "nearest.png": lambda image: image.resize((image.width // 2, image.height // 2), Image.Resampling.NEAREST),
     "sliced.jpg": lambda image: Image.fromarray(np.asarray(image)[::2, ::2]),
+    "third.png": lambda image: Image.fromarray(np.asarray(image)[::3, ::3]),
     "five.png": lambda image: image.resize((5, 5), Image.Resampling.NEAREST),
     "three.png": lambda image: image.resize((3, 3), Image.Resampling.BILINEAR),
 }
@@ -111,6 +112,24 @@ def test_unsmoothed_and_tiny_copies_are_found_and_other_pictures_shrunk_alike_ar
     assert sorted(found) == [(f"{number}_{way}", f"{number}_first.png") for number in range(10)]
 
 
+@pytest.mark.parametrize(("make", "count"), [(form, 40), (stroke, 300)])
+@pytest.mark.parametrize("way", ["nearest.png", "sliced.jpg", "third.png"])
+def test_every_unsmoothed_copy_in_a_crowd_of_look_alikes_stays_with_its_original(make, count, way):
+    write("set", make, count, ["first.png", way])
+    held = shown(load(val_fraction=0.5), "val")
+    assert set(held.values()) == {2} and abs(len(held) - count / 2) <= 2
+
+
+def test_a_large_crowd_is_read_again_only_while_it_has_unsmoothed_copies(monkeypatch):
+    paths, read = [], pictures.read_picture
+    monkeypatch.setattr(pictures, "read_picture", lambda path: paths.append(path) or read(path))
+    monkeypatch.setattr(crowds, "SMALL_SET", 0), monkeypatch.setattr(crowds, "_SAMPLE", 10)
+    write("set", form, 60, ["first.png"]), write("set", form, 2, ["half.png"])
+    assert load().dataset and len(paths) < 60
+    write("set", form, 60, ["third.png"])
+    assert min(shown(load(val_fraction=0.5), "val").values()) == 2
+
+
 def test_few_files_are_read_again_where_sizes_differ_but_none_is_a_copy(monkeypatch):
     write("set", speckles, 150, ["first.png"]), write("set", speckles, 150, ["nearest.png"], first=150)
     paths, read = [], pictures.read_picture
@@ -126,7 +145,7 @@ def test_a_likely_copy_is_tried_however_many_edited_pictures_are_likelier(monkey
         smooth = np.asarray(blotches(random)) * 0.5
         return Image.fromarray((smooth + 127 * random.integers(0, 2, (60, 70, 1))).astype(np.uint8))
 
-    monkeypatch.setattr(suspects, "_SMALL_SET", 0)
+    monkeypatch.setattr(suspects, "SMALL_SET", 0)
     write("set/val", blotches, 50, ["first.png"]), write("set/train", darkened, 50, ["dark.png"])
     write("set/val", grainy, 1, ["first.png"], first=50), write("set/train", grainy, 1, ["nearest.png"], first=50)
     assert [Path(row[0]).name for row in load().dataset.left_out] == ["50_nearest.png"]

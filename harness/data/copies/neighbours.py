@@ -15,6 +15,7 @@ from harness.data.cache.thumbnails import SIDE, chunks, shrunk
 
 LEAST_RATIO = 1.2  # of an original's side to its copy's
 CANDIDATES = 4
+RIVAL, CHOSEN, CLEAR = range(3)  # another is more like it; none is; nor do its look-alikes come close
 _COMPONENTS = 16
 _NEIGHBOURS = 12
 _THREADS = min(8, os.cpu_count() or 1)
@@ -42,27 +43,36 @@ class Suspects(NamedTuple):
         return Suspects(*(each[chosen] for each in self))
 
 
-def search(thumbnails: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, Suspects]:
-    """Tries each picture against those of its nearest neighbours that are no smaller.
-
-    It returns `_copies_among` them, and the near misses for `remade_pairs`.
+class Neighbours(NamedTuple):
     """
-    (points, contrasts), sides = _principal_components(thumbnails, rows), thumbnails["side"][rows]
+    Attributes:
+        alike: Rows of a picture, a neighbour that may be its original, and how that stands: RIVAL, CHOSEN or CLEAR.
+        near_misses: Those that have a much larger neighbour, whether or not it is alike.
+        spacings: Each place's distance from its furthest neighbour, at unit contrast. Infinite if none is near.
+    """
+
+    alike: np.ndarray
+    near_misses: Suspects
+    spacings: np.ndarray
+
+
+def search(thumbnails: np.ndarray, rows: np.ndarray) -> Neighbours:
+    """Tries each picture against those of its nearest neighbours that are no smaller."""
+    (points, contrasts), sides = principal_components(thumbnails, rows), thumbnails["side"][rows]
     radii = np.minimum(_RADIUS + _RADIUS_LEVELS * np.maximum(1, 32 / sides) / contrasts, _RESIZED_RADIUS)
     widest = np.full_like(radii, _RESIZED_RADIUS) if np.ptp(sides) else radii
     # The more pictures, the less exact the searches, which keeps them near-linear. In a tree's order they are quicker.
     plain, nearest, slack = KDTree(points), np.empty(len(rows)), min(5, len(rows) / 5000)
     inexact = {"eps": min(3, slack), "distance_upper_bound": 4 * widest.max(), "workers": _THREADS}
     nearest[plain.indices] = plain.query(points[plain.indices], [2], **inexact)[0][:, 0]
-    # Whitened, or what a format does to all look-alikes would outweigh what tells them apart.
-    spreads = points.std(axis=0)
-    tree = KDTree(points / np.maximum(spreads, spreads.max() / 10 + 1e-9))
+    tree = KDTree(whitened(points))
 
     def copies_of(some: np.ndarray) -> np.ndarray:
         neighbours = tree.query(tree.data[some], min(_NEIGHBOURS + 1, len(rows)), eps=slack)[1]
         larger = sides[neighbours].astype(int) - sides[some, None]
         reach = np.select([larger > 0, larger == 0], [_RESIZED_RADIUS, radii[some, None]], -1)
         distances = np.linalg.norm(points[neighbours] - points[some, None], axis=2)
+        spacings[rows[some]] = distances.max(axis=1)
         near = (distances <= reach) & (neighbours != some[:, None])
         shrunken = near & (sides[neighbours] >= LEAST_RATIO * sides[some, None])
         if (at := shrunken.any(axis=1)).any():
@@ -74,13 +84,14 @@ def search(thumbnails: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, Suspec
         return _copies_among(thumbnails, rows[some], rows[neighbours], near)
 
     doubts, originals = np.full(len(rows), np.inf), np.full((len(rows), CANDIDATES), -1)
+    spacings = np.full(len(thumbnails), np.inf)
     with ThreadPoolExecutor(_THREADS) as pool:
         found = list(pool.map(copies_of, chunks(tree.indices[(nearest < widest)[tree.indices]])))
     near_misses = Suspects(rows, originals, doubts).only(np.isfinite(doubts))
-    return np.concatenate([np.empty((0, 3), np.int64), *found]), near_misses
+    return Neighbours(np.concatenate([np.empty((0, 3), np.int64), *found]), near_misses, spacings)
 
 
-def _principal_components(thumbnails: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def principal_components(thumbnails: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Of each thumbnail at unit contrast, and its contrast in levels."""
     grid = min(16, int(_grid(np.quantile(thumbnails["side"][rows], 0.05))))
 
@@ -95,14 +106,20 @@ def _principal_components(thumbnails: np.ndarray, rows: np.ndarray) -> tuple[np.
     return np.concatenate(points), np.concatenate(contrasts)
 
 
+def whitened(points: np.ndarray) -> np.ndarray:
+    """Or what a format does to all look-alikes would outweigh what tells them apart."""
+    spreads = points.std(axis=0)
+    return points / np.maximum(spreads, spreads.max() / 10 + 1e-9)
+
+
 def _copies_among(thumbnails: np.ndarray, rows: np.ndarray, neighbours: np.ndarray, near: np.ndarray) -> np.ndarray:
-    """Each pair of copies among the `near` neighbours, and whether it stands clear of the look-alikes."""
+    """`Neighbours.alike`, of the `near` ones."""
     own, (difference, span) = np.broadcast_to(rows[:, None], near.shape), np.zeros((2, *near.shape))
     side, other = thumbnails["side"][own], thumbnails["side"][neighbours]
+    tints = thumbnails["tint"][own[near]].astype(np.int16) - thumbnails["tint"][neighbours[near]]
+    near[near.copy()] = np.abs(tints).max(axis=(1, 2, 3), initial=0) <= _MOST_TINT + _TINT_IF_TINY / side[near] ** 2.0
     difference[near], span[near] = _differences(thumbnails, own[near], neighbours[near])
     alike = near & (difference <= np.minimum(_MOST_LEVELS + _MOST_SHARE * span, span / 2))
-    tints = thumbnails["tint"][own[alike]].astype(np.int16) - thumbnails["tint"][neighbours[alike]]
-    alike[alike] = np.abs(tints).max(axis=(1, 2, 3), initial=0) <= _MOST_TINT + _TINT_IF_TINY / side[alike] ** 2.0
     look_alikes = np.full((len(rows), 1), np.inf)
     if near.shape[1] > _NEIGHBOURS:  # the last two neighbours show how far apart different pictures are here
         open_ = alike.any(axis=1)
@@ -114,7 +131,7 @@ def _copies_among(thumbnails: np.ndarray, rows: np.ndarray, neighbours: np.ndarr
     # A small copy joins one larger picture only. Otherwise it would join look-alikes to each other.
     larger = np.where(alike & (other > side), difference, np.inf)
     chosen = alike & ((other == side) | (larger == larger.min(axis=1, keepdims=True)))
-    return np.column_stack([own[chosen], neighbours[chosen], clear[chosen]])
+    return np.column_stack([own[alike], neighbours[alike], np.select([~chosen, clear], [RIVAL, CLEAR], CHOSEN)[alike]])
 
 
 def _differences(thumbnails: np.ndarray, first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -13,7 +13,8 @@ from harness.data.cache.identity import positions
 from harness.data.cache.memos import load_memo, save_memo
 from harness.data.cache.reading import read_picture
 from harness.data.cache.thumbnails import THUMBNAIL, chunks
-from harness.data.copies.neighbours import LEAST_RATIO, search
+from harness.data.copies.crowds import crowded_pairs
+from harness.data.copies.neighbours import CLEAR, LEAST_RATIO, RIVAL, search
 from harness.data.copies.remaking import Pictures
 from harness.data.copies.sketches import SKETCH, sketches_of
 from harness.data.copies.suspects import remade_pairs
@@ -91,10 +92,14 @@ def copy_pairs(pictures: Pictures, places: np.ndarray) -> np.ndarray:
     marked = places[np.concatenate(ranges or [[]]) >= _LEAST_RANGE]
     if len(marked) < 2:
         return np.empty((0, 2), np.int64)
-    found, near_misses = search(thumbnails, marked)
+    alike, near_misses, spacings = search(thumbnails, marked)
+    found, rivals = alike[alike[:, 2] != RIVAL], alike[alike[:, 2] == RIVAL]
     groups = joined(len(thumbnails), found[:, :2])
-    pairs = found[(np.bincount(groups)[groups[found[:, 0]]] <= _MOST_COPIES) | (found[:, 2] == 1), :2]
-    remade = remade_pairs(pictures, marked, joined(len(thumbnails), pairs), near_misses)
+    pairs = found[(np.bincount(groups)[groups[found[:, 0]]] <= _MOST_COPIES) | (found[:, 2] == CLEAR), :2]
+    groups = joined(len(thumbnails), pairs)
+    contested = rivals[groups[rivals[:, 0]] != groups[rivals[:, 1]], 0]
+    remade = remade_pairs(pictures, marked, groups, near_misses, contested)
     small, large = thumbnails["side"][pairs].T
     superseded = np.isin(pairs[:, 0], remade[:, 0]) & (large >= LEAST_RATIO * small)
-    return np.concatenate([pairs[~superseded], remade])
+    pairs = np.concatenate([pairs[~superseded], remade])
+    return np.concatenate([pairs, crowded_pairs(pictures, marked, spacings, joined(len(thumbnails), pairs))])

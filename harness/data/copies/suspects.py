@@ -10,25 +10,27 @@ import numpy as np
 
 from harness.data.cache.thumbnails import SIDE, chunks, shrunk
 from harness.data.copies.neighbours import CANDIDATES, LEAST_RATIO, Suspects
-from harness.data.copies.remaking import TINY_SIDE, Pictures, original_of
+from harness.data.copies.remaking import TINY_SIDE, Pictures
 
-_LEAST_SIDE, _MOST_SIDE = 3, 512  # beyond that, thumbnails average out what shrinking did
+_LEAST_SIDE, MOST_SIDE = 3, 512  # beyond that, thumbnails average out what shrinking did
 _MOST_DOUBT = 0.5  # of a likely suspect
 _PATIENCE = 32  # other suspects in a row that are no copies
-_SMALL_SET, _MOST_AT_ONCE, _COMMON = 10_000, 4096, 0.01
+SMALL_SET, _MOST_AT_ONCE, _COMMON = 10_000, 4096, 0.01
 
 
-def remade_pairs(pictures: Pictures, places: np.ndarray, groups: np.ndarray, near_misses: Suspects) -> np.ndarray:
-    """Pairs of a copy and its original, for those `places` that are tiny, or whose group has no larger picture."""
+def remade_pairs(
+    pictures: Pictures, places: np.ndarray, groups: np.ndarray, near_misses: Suspects, contested: np.ndarray
+) -> np.ndarray:
+    """Pairs of a copy and its original, for `places` that are tiny, `contested`, or grouped with no larger picture."""
     thumbnails = pictures.thumbnails
     sides, largest = thumbnails["side"][places], np.zeros(len(groups))
     np.maximum.at(largest, groups[places], sides)
-    unsettled = (largest[groups[places]] < LEAST_RATIO * sides) | (sides < TINY_SIDE)
-    suspects = places[unsettled & (sides >= _LEAST_SIDE) & (sides <= min(_MOST_SIDE, sides.max() / LEAST_RATIO))]
-    pairs = _confirmed(pictures, near_misses.only(np.isin(near_misses.places, suspects)), groups)
+    unsettled = (largest[groups[places]] < LEAST_RATIO * sides) | (sides < TINY_SIDE) | np.isin(places, contested)
+    suspects = places[unsettled & (sides >= _LEAST_SIDE) & (sides <= min(MOST_SIDE, sides.max() / LEAST_RATIO))]
+    pairs = confirmed(pictures, near_misses.only(np.isin(near_misses.places, suspects)), groups)
     suspects = suspects[~np.isin(suspects, [copy for copy, _ in pairs])]
     suspects = suspects[np.argsort(thumbnails["side"][suspects], kind="stable")]
-    sides, is_small = thumbnails["side"][suspects].astype(int), len(places) <= _SMALL_SET
+    sides, is_small = thumbnails["side"][suspects].astype(int), len(places) <= SMALL_SET
     # A copy's own grid tells most, but each grid takes a pass over the set.
     grids = np.select([sides < (SIDE if is_small else 8), sides < 16, sides < 64], [sides, 8, 16], SIDE)
     # Comparing with every larger picture takes quadratic time. A large set's smallest come first, and the rest follow
@@ -37,7 +39,7 @@ def remade_pairs(pictures: Pictures, places: np.ndarray, groups: np.ndarray, nea
         left, count = suspects[grids == grid], _MOST_AT_ONCE if is_small else 1024 if grid < 16 else 128
         while len(left):
             some, left = np.split(left, [min(count, _MOST_AT_ONCE)])
-            pairs += (found := _confirmed(pictures, _nearest_larger(thumbnails, some, places, grid), groups))
+            pairs += (found := confirmed(pictures, _nearest_larger(thumbnails, some, places, grid), groups))
             left, count = left if is_small or len(found) >= _COMMON * len(some) else left[:0], 2 * count
     return np.array(pairs, np.int64).reshape(-1, 2)
 
@@ -68,11 +70,11 @@ def _features(records: np.ndarray, grid: int) -> np.ndarray:
     return np.stack([np.hstack([way.reshape(len(way), -1) / np.float32(grid), tint]) for way in ways])
 
 
-def _confirmed(pictures: Pictures, suspects: Suspects, groups: np.ndarray) -> list[tuple[int, int]]:
+def confirmed(pictures: Pictures, suspects: Suspects, groups: np.ndarray) -> list[tuple[int, int]]:
     likely, pairs, failures = _are_likely(pictures.thumbnails, suspects), [], 0
     for at in np.lexsort([suspects.doubts, ~likely]):
         place, candidates = suspects.places[at], suspects.originals[at]
-        original = original_of(pictures, place, candidates[candidates >= 0], groups)
+        original = pictures.original_of(place, candidates[candidates >= 0], groups)
         pairs += [] if original is None else [(place, original)]
         if (failures := failures + 1 if original is None and not likely[at] else 0) == _PATIENCE:
             break
