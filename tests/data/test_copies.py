@@ -123,7 +123,7 @@ def test_every_unsmoothed_copy_in_a_crowd_of_look_alikes_stays_with_its_original
 def test_a_large_crowd_is_read_again_only_while_it_has_unsmoothed_copies(monkeypatch):
     paths, read = [], pictures.read_picture
     monkeypatch.setattr(pictures, "read_picture", lambda path: paths.append(path) or read(path))
-    monkeypatch.setattr(crowds, "SMALL_SET", 0), monkeypatch.setattr(crowds, "_SAMPLE", 10)
+    monkeypatch.setattr(crowds, "_ALLOWANCE", 50)
     write("set", form, 60, ["first.png"]), write("set", form, 2, ["half.png"])
     assert load().dataset and len(paths) < 60
     write("set", form, 60, ["third.png"])
@@ -145,7 +145,7 @@ def test_a_likely_copy_is_tried_however_many_edited_pictures_are_likelier(monkey
         smooth = np.asarray(blotches(random)) * 0.5
         return Image.fromarray((smooth + 127 * random.integers(0, 2, (60, 70, 1))).astype(np.uint8))
 
-    monkeypatch.setattr(suspects, "SMALL_SET", 0)
+    monkeypatch.setattr(suspects, "_SMALL_SET", 0)
     write("set/val", blotches, 50, ["first.png"]), write("set/train", darkened, 50, ["dark.png"])
     write("set/val", grainy, 1, ["first.png"], first=50), write("set/train", grainy, 1, ["nearest.png"], first=50)
     assert [Path(row[0]).name for row in load().dataset.left_out] == ["50_nearest.png"]

@@ -13,28 +13,33 @@ from harness.data.cache.reading import Picture
 from harness.data.cache.thumbnails import thumbnail_records, views_of
 from harness.data.copies.neighbours import CANDIDATES, LEAST_RATIO, Suspects, principal_components, whitened
 from harness.data.copies.remaking import Pictures, unsmoothed
-from harness.data.copies.suspects import MOST_SIDE, SMALL_SET, confirmed
+from harness.data.copies.suspects import confirmed
 
-_SAMPLE, _AT_ONCE, _READS_FOR_A_COPY = 1024, 4096, 512
+_ALLOWANCE = 5000  # in reads of a tiny picture. That of one of 100×100 pixels counts twice
+_READS_FOR_A_COPY, _AT_ONCE = 512, 4096
 _LEAST_SIDE = 8  # under it, look-alikes shrink to the same pixels
 _SHAPES = 8  # pictures of one shorter side that are read for their sizes
+_PROBES = 8  # the likeliest are tried even if they are known copies, to learn how they were shrunk
 _NEIGHBOURS = 24
 
 
 def crowded_pairs(pictures: Pictures, places: np.ndarray, spacings: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    """Pairs of a copy and its original that are not in one of the `groups` yet."""
-    sides, pairs = pictures.thumbnails["side"][places], list[tuple[int, int]]()
-    allowance = 2 * len(places) if len(places) <= SMALL_SET else _SAMPLE
-    for side, _ in Counter(side for side in sides.tolist() if _LEAST_SIDE <= side <= MOST_SIDE).most_common():
+    """Pairs of a copy and its original, to add to the `groups`."""
+    sides, pairs, allowance = pictures.thumbnails["side"][places], list[tuple[int, int]](), float(_ALLOWANCE)
+    for side, _ in Counter(sides[sides >= _LEAST_SIDE].tolist()).most_common():
         crowd, suspects, done = _crowd(places[sides >= LEAST_RATIO * side], spacings, side), places[sides == side], 0
+        costs = 1 + (pictures.thumbnails["side"][crowd] / 100) ** 2
         while done < len(crowd):
-            some = crowd[done : done + (_AT_ONCE if done else _SAMPLE)]
-            if done + len(some) > _READS_FOR_A_COPY * np.isin(list(pictures.aliased[side]), crowd).sum():
-                if allowance <= 0:
-                    break
-                allowance -= len(some)
+            count = _READS_FOR_A_COPY * int(np.isin(list(pictures.aliased[side]), crowd).sum()) - done
+            if count <= 0:
+                count = int((costs[done:].cumsum() <= allowance).sum())
+                allowance -= costs[done : done + min(count, _AT_ONCE)].sum()
+            if not len(some := crowd[done : done + min(count, _AT_ONCE)]):
+                break
             nearest, done = _nearest_remakes(pictures, suspects, some), done + len(some)
-            pairs += confirmed(pictures, nearest.only(groups[suspects] != groups[nearest.originals[:, 0]]), groups)
+            tried = groups[suspects] != groups[nearest.originals[:, 0]]
+            tried[nearest.doubts.argsort()[:_PROBES]] = True
+            pairs += confirmed(pictures, nearest.only(tried), groups)
     return np.array(pairs, np.int64).reshape(-1, 2)
 
 
