@@ -51,7 +51,8 @@ class TaskFinder:
             found = found or (not has_trained and _is_multi_hot_further_on(labels, trainer.train_dataloader))
             self.settle(trainer.strategy.reduce_boolean_decision(found, all=False), has_trained)
             self._multi_hot = False
-        self._multi_hot = is_multi_hot(labels) | self._multi_hot
+        else:
+            self._multi_hot = is_multi_hot(labels) | self._multi_hot
 
     def end_epoch(self, trainer: Trainer) -> None:
         found, self._multi_hot = self._multi_hot, None
