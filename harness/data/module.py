@@ -281,6 +281,7 @@ class ImageData(LightningDataModule, DataInfo):
             "image_shape": [self.channels, *some.size],
             "samples": {name: len(split) for name, split in dataset.splits.items()},
             "val_held_out": dataset.val_held_out,
+            "copies": dataset.copies,
             "left_out": len(dataset.left_out),
             "skipped_files": dataset.skipped_files,
             "streamed": not stays,

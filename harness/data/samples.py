@@ -153,6 +153,7 @@ class Dataset:
         record: What a checkpoint keeps of the files. A set in memory has none.
         left_out: Each image that does not train, what it shares with an evaluated one, and that one's split and name.
         columns: The options by which a table was read.
+        copies: How many images share their picture with another.
     """
 
     classes: list[str]
@@ -164,6 +165,7 @@ class Dataset:
     task: Task = "single_label"
     left_out: list[tuple[str, str, str, str]] = field(default_factory=list)
     columns: dict[str, Any] = field(default_factory=dict)
+    copies: int = 0
 
     def overview(self) -> str:
         kind = {"single_label": "classes", "multi_label": "labels", "regression": "number(s) to predict"}[self.task]

@@ -94,7 +94,7 @@ def test_the_hold_out_is_a_share_of_the_pictures_with_all_their_copies(make, way
     write("set", make, 40, ways)
     for fold, crop in enumerate((0, 0, 0.5, 0.5)):
         assert list(shown(load(folds=4, fold=fold, random_crop=crop), "val").values()) == [len(ways)] * 10
-    assert list(shown(load(), "val").values()) == [len(ways)] * 4
+    assert list(shown(load(), "val").values()) == [len(ways)] * 4 and load().describe()["copies"] == 40 * len(ways)
 
 
 @pytest.mark.parametrize(
@@ -145,7 +145,7 @@ def test_a_likely_copy_is_tried_however_many_edited_pictures_are_likelier(monkey
         smooth = np.asarray(blotches(random)) * 0.5
         return Image.fromarray((smooth + 127 * random.integers(0, 2, (60, 70, 1))).astype(np.uint8))
 
-    monkeypatch.setattr(suspects, "_SMALL_SET", 0)
+    monkeypatch.setattr(suspects, "SMALL_SET", 0)
     write("set/val", blotches, 50, ["first.png"]), write("set/train", darkened, 50, ["dark.png"])
     write("set/val", grainy, 1, ["first.png"], first=50), write("set/train", grainy, 1, ["nearest.png"], first=50)
     assert [Path(row[0]).name for row in load().dataset.left_out] == ["50_nearest.png"]

@@ -139,7 +139,9 @@ def test_cifar10_is_downloaded_once_and_offline_says_where_to_put_it(cifar_serve
 
 
 @pytest.mark.real_data
-def test_the_real_folder_has_ten_balanced_classes():
-    splits = load(os.environ["HARNESS_TEST_CIFAR"], num_workers=2).splits
+def test_the_real_folder_has_ten_balanced_classes_and_few_copies():
+    dataset = load(root := os.environ["HARNESS_TEST_CIFAR"], num_workers=2)
+    assert 0 < len(dataset.left_out) == 50_000 - len(dataset.splits["train"]) < dataset.copies < 600
+    splits = load(root, num_workers=2, keep_copies=True).splits
     assert torch.bincount(splits["train"].labels).tolist() == [5000] * 10
     assert splits["test"].pixels.shape == (10_000, 32, 32, 3)

@@ -13,7 +13,7 @@ from harness.data.cache.reading import Picture
 from harness.data.cache.thumbnails import thumbnail_records, views_of
 from harness.data.copies.neighbours import CANDIDATES, LEAST_RATIO, Suspects, principal_components, whitened
 from harness.data.copies.remaking import Pictures, unsmoothed
-from harness.data.copies.suspects import confirmed
+from harness.data.copies.suspects import SMALL_SET, confirmed
 
 _ALLOWANCE = 5000  # in reads of a tiny picture. That of one of 100×100 pixels counts twice
 _READS_FOR_A_COPY, _AT_ONCE = 512, 4096
@@ -25,7 +25,8 @@ _NEIGHBOURS = 24
 
 def crowded_pairs(pictures: Pictures, places: np.ndarray, spacings: np.ndarray, groups: np.ndarray) -> np.ndarray:
     """Pairs of a copy and its original, to add to the `groups`."""
-    sides, pairs, allowance = pictures.thumbnails["side"][places], list[tuple[int, int]](), float(_ALLOWANCE)
+    sides, pairs = pictures.thumbnails["side"][places], list[tuple[int, int]]()
+    allowance = _ALLOWANCE / (1 if len(places) <= SMALL_SET else 5)  # of a large set it can only be a sample
     for side, _ in Counter(sides[sides >= _LEAST_SIDE].tolist()).most_common():
         crowd, suspects, done = _crowd(places[sides >= LEAST_RATIO * side], spacings, side), places[sides == side], 0
         costs = 1 + (pictures.thumbnails["side"][crowd] / 100) ** 2

@@ -15,7 +15,7 @@ from harness.data.copies.remaking import TINY_SIDE, Pictures
 _LEAST_SIDE, _MOST_SIDE = 3, 512  # beyond that, thumbnails average out what shrinking did
 _MOST_DOUBT = 0.5  # of a likely suspect
 _PATIENCE = 32  # other suspects in a row that are no copies
-_SMALL_SET, _MOST_AT_ONCE, _COMMON = 10_000, 4096, 0.01
+SMALL_SET, _MOST_AT_ONCE, _COMMON = 10_000, 4096, 0.01
 
 
 def remade_pairs(
@@ -30,7 +30,7 @@ def remade_pairs(
     pairs = confirmed(pictures, near_misses.only(np.isin(near_misses.places, suspects)), groups)
     suspects = suspects[~np.isin(suspects, [copy for copy, _ in pairs])]
     suspects = suspects[np.argsort(thumbnails["side"][suspects], kind="stable")]
-    sides, is_small = thumbnails["side"][suspects].astype(int), len(places) <= _SMALL_SET
+    sides, is_small = thumbnails["side"][suspects].astype(int), len(places) <= SMALL_SET
     # A copy's own grid tells most, but each grid takes a pass over the set.
     grids = np.select([sides < (SIDE if is_small else 8), sides < 16, sides < 64], [sides, 8, 16], SIDE)
     # Comparing with every larger picture takes quadratic time. A large set's smallest come first, and the rest follow

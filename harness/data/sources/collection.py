@@ -74,8 +74,18 @@ class Collection:
             some = ", ".join(files.paths[row] for row in self.skipped[:3]) + ", ..." * (len(self.skipped) > 3)
             notice(f"Skipped {len(self.skipped)} unreadable image(s): {some}")
         splits = {name: self._split(rows, size, images[name], division.units) for name, rows in self.rows.items()}
-        facts = (self._fingerprint(listed), division.held_out, len(self.skipped), self._record(division, sketches))
-        return Dataset(files.classes, splits, *facts, files.task, division.left_out_table(), files.columns)
+        return Dataset(
+            files.classes,
+            splits,
+            self._fingerprint(listed),
+            val_held_out=division.held_out,
+            skipped_files=len(self.skipped),
+            record=self._record(division, sketches),
+            task=files.task,
+            left_out=division.left_out_table(),
+            columns=files.columns,
+            copies=int((np.bincount(division.pictures)[division.pictures] > 1).sum()),
+        )
 
     def _likely_split(self) -> Rows:
         """As it will be if there are no copies, so that few images need decoding for both frames."""
