@@ -205,6 +205,16 @@ def test_look_alikes_are_scored_only_if_they_can_be_told_from_the_training_image
     assert len(shown(run(f"test --resume {RUN}").data, "test")) == 6  # the run has compared those
 
 
+def test_a_tuned_run_keeps_its_sides_when_the_first_runs_images_have_gone():
+    write("old", form, 8, ["a.png"]), write("new/train", form, 4, ["a.png"], first=20)
+    write("new/val", form, 4, ["lossy.jpg"], first=6)
+    run(f"{FIT} --data old")
+    tuned = run(f"{FIT} --data new --init_from {RUN}")
+    shutil.rmtree("old")
+    resumed = run(f"fit --resume {tuned.folder} --trainer.max_steps 2")
+    assert sorted(shown(tuned.data, "val")) == sorted(shown(resumed.data, "val")) == ["8", "9"]
+
+
 def test_a_checkpoint_without_sketches_says_what_cannot_be_checked():
     write("old", blotches, 8, ["a.png"]), write("later", blotches, 4, ["a.png"], first=6)
     run(f"{FIT} --data old")

@@ -112,7 +112,8 @@ class Collection:
         if groups:
             sketches = sketches.copy()
             sketches["group"] = np.append(group_marks(groups), 0)[positions(sketches["identity"], identities)]
-        trained = self.needs.trained.after(members["train"], sketches, division.cleared())
+        known = np.append(members["train"], identities[division.trained])  # so that no later command has to ask again
+        trained = self.needs.trained.after(known, sketches, division.cleared())
         return trained.pack(members | {"left_out": identities[division.left_out]})
 
     def _decode_and_compare(

@@ -23,7 +23,7 @@ class Source(NamedTuple):
 class Trained:
     """
     Attributes:
-        identities: Of the training images.
+        identities: Of the training images, and of those that were found to share their picture or group.
         sources: Where they were.
         cleared: The identities of the run's validation and test images, which it compared with them and found apart.
     """
