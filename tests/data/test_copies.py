@@ -243,6 +243,16 @@ def test_a_group_that_the_weights_trained_on_is_not_scored_in_any_table():
             assert any("4 row(s) name a group that the weights trained on" in each for each in messages)
 
 
+def test_a_missing_file_does_not_link_groups_after_a_resume():
+    write("set", blotches, 8, ["a.png"])
+    rows = [f"{'ab'[at % 2]}/{at}_a.png,{'ab'[at % 2]},{at // 4},{('train', 'test')[at // 4]}" for at in range(8)]
+    missing = ["a/lost.png,a,0,train", "a/mislaid.png,a,1,test"]
+    Path("set/labels.csv").write_text("\n".join(["image,label,patient,split", *rows, *missing]))
+    run(f"{FIT} --data set/labels.csv --data.skip_corrupt true")
+    run(f"fit --resume {RUN} --trainer.max_steps 2")
+    assert sorted(shown(run(f"test --resume {RUN}").data, "test")) == ["4", "5", "6", "7"]
+
+
 def test_what_the_initial_weights_trained_on_is_never_scored():
     write("old", blotches, 12, ["a.png"])
     write("new/train", blotches, 14, ["half.png"], first=2), write("new/test", blotches, 2, ["lossy.jpg"])

@@ -112,8 +112,9 @@ class Collection:
         if groups:
             sketches = sketches.copy()
             sketches["group"] = np.append(group_marks(groups), 0)[positions(sketches["identity"], identities)]
-        known = np.append(members["train"], identities[division.trained])  # so that no later command has to ask again
-        trained = self.needs.trained.after(known, sketches, division.cleared())
+        # So that no later command has to ask again. Skipped files have no sketch, and missing ones share one identity.
+        found = np.intersect1d(identities[division.trained], sketches["identity"])
+        trained = self.needs.trained.after(np.append(members["train"], found), sketches, division.cleared())
         return trained.pack(members | {"left_out": identities[division.left_out]})
 
     def _decode_and_compare(
