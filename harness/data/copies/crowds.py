@@ -31,12 +31,12 @@ def crowded_pairs(pictures: Pictures, places: np.ndarray, spacings: np.ndarray, 
         crowd, suspects, done = _crowd(places[sides >= LEAST_RATIO * side], spacings, side), places[sides == side], 0
         costs = 1 + (pictures.thumbnails["side"][crowd] / 100) ** 2
         while done < len(crowd):
-            count = _READS_FOR_A_COPY * int(np.isin(list(pictures.aliased[side]), crowd).sum()) - done
-            if count <= 0:
-                count = int((costs[done:].cumsum() <= allowance).sum())
-                allowance -= costs[done : done + min(count, _AT_ONCE)].sum()
-            if not len(some := crowd[done : done + min(count, _AT_ONCE)]):
+            earned = _READS_FOR_A_COPY * int(np.isin(list(pictures.aliased[side]), crowd).sum()) - done
+            count = min(_AT_ONCE, earned if earned > 0 else int((costs[done:].cumsum() <= allowance).sum()))
+            if not len(some := crowd[done : done + count]):
                 break
+            if earned <= 0:
+                allowance -= costs[done : done + count].sum()
             nearest, done = _nearest_remakes(pictures, suspects, some), done + len(some)
             tried = groups[suspects] != groups[nearest.originals[:, 0]]
             tried[nearest.doubts.argsort()[:_PROBES]] = True

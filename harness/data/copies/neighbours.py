@@ -117,9 +117,10 @@ def _copies_among(thumbnails: np.ndarray, rows: np.ndarray, neighbours: np.ndarr
     own, (difference, span) = np.broadcast_to(rows[:, None], near.shape), np.zeros((2, *near.shape))
     side, other = thumbnails["side"][own], thumbnails["side"][neighbours]
     tints = thumbnails["tint"][own[near]].astype(np.int16) - thumbnails["tint"][neighbours[near]]
-    near[near.copy()] = np.abs(tints).max(axis=(1, 2, 3), initial=0) <= _MOST_TINT + _TINT_IF_TINY / side[near] ** 2.0
-    difference[near], span[near] = _differences(thumbnails, own[near], neighbours[near])
-    alike = near & (difference <= np.minimum(_MOST_LEVELS + _MOST_SHARE * span, span / 2))
+    alike = near.copy()
+    alike[near] = np.abs(tints).max(axis=(1, 2, 3), initial=0) <= _MOST_TINT + _TINT_IF_TINY / side[near] ** 2.0
+    difference[alike], span[alike] = _differences(thumbnails, own[alike], neighbours[alike])
+    alike &= difference <= np.minimum(_MOST_LEVELS + _MOST_SHARE * span, span / 2)
     look_alikes = np.full((len(rows), 1), np.inf)
     if near.shape[1] > _NEIGHBOURS:  # the last two neighbours show how far apart different pictures are here
         open_ = alike.any(axis=1)

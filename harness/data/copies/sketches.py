@@ -6,7 +6,6 @@ They are too few to show a picture, name a group or tell look-alikes from copies
 import numpy as np
 from scipy.spatial import KDTree
 
-from harness.data.cache.identity import identity_of
 from harness.data.cache.thumbnails import chunks, shrunk
 
 _GRID = 5
@@ -33,9 +32,9 @@ def sketches_of(thumbnails: np.ndarray) -> np.ndarray:
     return sketches
 
 
-def group_marks(names: list[str]) -> np.ndarray:
+def group_marks(hashes: np.ndarray) -> np.ndarray:
     """So short that every 65,535th name has the same."""
-    return np.array([identity_of(ascii(name).encode()) % 65_535 + 1 for name in names], np.uint16)
+    return (hashes % 65_535 + 1).astype(np.uint16)
 
 
 def matches(sketches: np.ndarray, gone: np.ndarray, trained: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -47,8 +46,9 @@ def matches(sketches: np.ndarray, gone: np.ndarray, trained: np.ndarray) -> tupl
     if not (len(sketches) and len(gone)):
         return sketches["identity"][:0], sketches["identity"][:0]
     # A tree is quick along the axes in which pictures differ most, and near-linear if it may be inexact.
-    axes, slack = np.linalg.eigh(_points(trained).T @ _points(trained))[1], min(3, len(trained) / 5000)
-    tree, crowd = (KDTree(_points(each) @ axes) for each in (gone, trained))
+    known, slack = _points(trained), min(3, len(trained) / 5000)
+    axes = np.linalg.eigh(known.T @ known)[1]
+    tree, crowd = KDTree(_points(gone) @ axes), KDTree(known @ axes)
     possible, sure = [], []
     for some in chunks(sketches):
         points = _points(some) @ axes

@@ -14,7 +14,7 @@ from filelock import FileLock
 from harness.data.cache.budget import CacheBudget, CacheFull
 from harness.data.cache.decoding import FileImages
 from harness.data.cache.frame import Frame
-from harness.data.cache.identity import identify, identity_of, positions, scrambled
+from harness.data.cache.identity import identify, positions, scrambled
 from harness.data.cache.pixels import CachedImages
 from harness.data.cache.reading import UnreadableImage, read_picture
 from harness.data.copies.pictures import CACHE_ENTRY, keep_thumbnails, same_pictures
@@ -101,15 +101,15 @@ class Collection:
         pictures, theirs = np.split(numbers, [len(identities)])
         draws = not self.needs.history and "val" not in self.rows and (options.folds or options.val_fraction)
         scorable = [identities[rows] for name, rows in self.rows.items() if name != "train" or draws]
-        copies, fellows = identities[np.isin(pictures, theirs)], earlier.fellows(self.files.groups, identities)
+        copies, fellows = identities[np.isin(pictures, theirs)], earlier.fellows(self.files, identities)
         likenesses = earlier.likenesses(sketches, scorable, options.keep_copies)
         seen = np.concatenate([self.needs.trained.identities, copies, fellows, likenesses])
         return Division(self.root, self.files, identities, pictures, seen, self.rows, options, self.needs)
 
     def _record(self, division: Division, sketches: np.ndarray) -> dict[str, Any]:
-        identities, groups = self.identities, self.files.groups
+        identities, groups = self.identities, self.files.group_hashes
         members = {name: identities[self.rows.get(name, [])] for name in ("train", "val")}
-        if groups:
+        if len(groups):
             sketches = sketches.copy()
             sketches["group"] = np.append(group_marks(groups), 0)[positions(sketches["identity"], identities)]
         # So that no later command has to ask again. Skipped files have no sketch, and missing ones share one identity.
@@ -167,7 +167,7 @@ class Collection:
         for column in [files.labels] if files.labels.ndim == 1 else files.labels.view(np.uint32).T:
             marks = scrambled(marks, column)
         if files.groups:
-            marks = scrambled(marks, np.array([identity_of(ascii(name).encode()) for name in files.groups], np.uint64))
+            marks = scrambled(marks, files.group_hashes)
         digest = hashlib.sha256(ascii(files.classes).encode())
         for name, listed in sorted(rows.items()):
             digest.update(name.encode() + np.sort(marks[listed]).tobytes())

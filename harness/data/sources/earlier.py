@@ -12,7 +12,7 @@ from harness.data.cache.budget import CacheBudget
 from harness.data.cache.identity import identify
 from harness.data.copies.pictures import CACHE_ENTRY
 from harness.data.copies.sketches import group_marks, matches
-from harness.data.sources.listing import folder_files
+from harness.data.sources.listing import Files, folder_files
 from harness.data.sources.locating import find_images
 from harness.data.sources.sheet import read_sheet
 from harness.data.sources.table import read_groups
@@ -47,11 +47,12 @@ class Earlier:
                 self.stems.append(budget.entry(CACHE_ENTRY))
         self._sketches = trained.sketches[np.isin(trained.sketches["identity"], self._gone)]
 
-    def fellows(self, groups: list[str], identities: np.ndarray) -> np.ndarray:
+    def fellows(self, files: Files, identities: np.ndarray) -> np.ndarray:
         """Today's identities that share a group with one of these. A name means one group in every table."""
-        if not (groups and self.has_any):
+        if not ((groups := files.groups) and self.has_any):
             return identities[:0]
-        marked = np.isin(group_marks(groups), self._sketches["group"]) & ~np.isin(identities, self._trained.cleared)
+        marked = np.isin(group_marks(files.group_hashes), self._sketches["group"])
+        marked &= ~np.isin(identities, self._trained.cleared)
         shared = (marked | [group in self._groups for group in groups]) & ~np.isin(identities, self._trained.identities)
         if shared.any():
             notice(
@@ -74,8 +75,9 @@ class Earlier:
         possible, sure = matches(sketches[np.isin(sketches["identity"], unknown)], self._sketches, trained.sketches)
         if keep_copies:
             return sure
+        unsure = np.setdiff1d(possible, sure)
         for split in splits:
-            doubtful = np.isin(split, np.setdiff1d(possible, sure)).sum()
+            doubtful = np.isin(split, unsure).sum()
             require(
                 doubtful <= _MOST_IN_DOUBT * len(split),
                 f"{doubtful:,} of {len(split):,} images may be copies of ones that the weights trained on, which are "

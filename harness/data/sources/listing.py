@@ -2,12 +2,14 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 from unicodedata import normalize
 
 import numpy as np
 
+from harness.data.cache.identity import identity_of
 from harness.data.samples import UNLABELLED, Task
 from harness.data.sources.layout import find_splits, question_classes
 from harness.data.sources.walking import Walk, subfolders
@@ -41,6 +43,10 @@ class Files:
     names: list[str] = field(default_factory=list)
     groups: list[str] = field(default_factory=list)
     columns: dict[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def group_hashes(self) -> np.ndarray:
+        return np.array([identity_of(ascii(name).encode()) for name in self.groups], np.uint64)
 
 
 def folder_files(root: Path, classes: list[str] | None, sole_split: str, task: Task | None) -> Files:
